@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.driving import REPORTER, is_alive, reports
+from tests.driving import AUTOLAUNCH, REPORTER, is_alive, reports
 from tests.pipeline.test_tracing import NOTE, notes
 
 # Two ranks on three nodes: the default order takes n1 and n2, and the mapper n1 and n3, which share a leaf.
@@ -170,3 +170,22 @@ def test_on_slurm_a_false_cluster_file_loses_to_the_probe_by_the_rate_of_collect
 
     assert (trial["chosen"], trial["unit"]) == ("probed", "collective"), output
     assert [start["nodes"] for start in launches(launcher, False)] == [["n1", "n3"]]
+
+
+@pytest.mark.torch
+@pytest.mark.lab
+@pytest.mark.parametrize("start", ["ssh", "a launcher per node"])
+def test_outside_slurm_the_fastest_is_launched(lab, launcher, start):
+    launcher.script("SwitchName=a Nodes=n1,n3\nSwitchName=b Nodes=n2\nSwitchName=spine Switches=a,b\n", "leaves.conf")
+    flags = ["--trial", "--cluster=leaves.conf", "--parallel=dp=2", "--trace-seconds=1.5", "--oversubscription=16"]
+    flags.append(launcher.script(TRAINER + SENDER))
+    if start == "ssh":
+        starts = {"ctl": ["--hosts=n[1-3]", "--ssh-args", lab.ssh_arguments()]}
+    else:
+        starts = {f"n{rank + 1}": ["--nnodes=3", f"--node-rank={rank}", "--master-addr=n1"] for rank in range(3)}
+    gpu = {"CUDA_VISIBLE_DEVICES": "0"}  # a node without one is no spare that the mapper could choose
+    jobs = [launcher.start(*own, *flags, program=[*lab.on(host), *AUTOLAUNCH], env=gpu) for host, own in starts.items()]
+
+    assert [job.finish() for job in jobs] == [0] * len(jobs), jobs[0].output
+    assert re.search(r"Measured: .* with mapped", jobs[0].output), jobs[0].output
+    assert [(real["nodes"], real["hooked"]) for real in launches(launcher, False)] == [(["n1", "n3"], False)]
