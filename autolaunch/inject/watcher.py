@@ -9,17 +9,14 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
-import gc
-import operator
 import os
-import sys
 from time import monotonic, sleep, thread_time
 
-from . import agent_pipe
+from . import agent_pipe, thread_frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType, FrameType
+    from types import CodeType
     from typing import Any
 
     from .torch_progress import TorchProgress
@@ -29,6 +26,7 @@ if TYPE_CHECKING:
 _SAMPLE_SECONDS = 0.05  # 400 samples in 20 s show a rank that is a fifth slower
 _MOST_LOAD = 0.002  # of one core; with very many groups, samples become rarer
 _FRAMES = 24
+_FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}  # blocked, they kill without a stack
 _LINE_BYTES = 4000  # Linux writes up to 4,096 bytes to a pipe in one piece
 
 
@@ -50,11 +48,11 @@ class Watcher:
         self.start()
 
     def start(self) -> None:
-        if self._running:
+        if self._running or not thread_frames.can_be_read():
             return
         self._running = True
         # A thread inherits its mask, and must not take signals that the script has blocked to wait for them.
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
         try:
             _thread.start_new_thread(self._run, ())
         except RuntimeError:  # no more threads are allowed
@@ -98,7 +96,7 @@ class Watcher:
             pause *= 0.5 + _chance()  # uneven, so that the samples cannot keep time with a training loop
             sleep(pause if self._speaks else self._report_seconds)
             started, before = thread_time(), self._stack
-            self._stack = self._read_stack()
+            self._stack = thread_frames.stack(self._main, _FRAMES)
             moved = moved or (bool(before) and _places(before) != _places(self._stack))
             with self._lock:
                 # Any time beyond the pause went to a main thread that held the GIL, and so was not waiting.
@@ -112,7 +110,7 @@ class Watcher:
         facts: dict[str, Any] = {}
         with self._lock:
             if self._torch and self._stack:
-                collectives, facts = self._torch.read(*self._stack[0], moved, lambda: self._local("group"))
+                collectives, facts = self._torch.read(*self._stack[0], moved, self._stated_group)
         self._speaks = self._speaks or collectives is not None
         if self._speaks:
             total = -1 if collectives is None else collectives
@@ -120,27 +118,8 @@ class Watcher:
             stack = [f'File "{code.co_filename}", line {line} in {code.co_name}' for code, line in self._stack]
             agent_pipe.tell(head + _fitted({**facts, "stack": stack}, _LINE_BYTES - len(head)))
 
-    def _read_stack(self) -> Stack:
-        """A frame must not outlive this call, since it keeps the script's tensors alive."""
-        frame = _frames().get(self._main)
-        stack: Stack = []
-        while frame and len(stack) < _FRAMES:
-            stack.append((frame.f_code, frame.f_lineno or 0))
-            frame = frame.f_back
-        return stack
-
-    def _local(self, name: str) -> object:
-        frame = _frames().get(self._main)
-        return frame.f_locals.get(name) if frame else None
-
-
-def _frames() -> dict[int, FrameType]:
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    # There a collection inside the call can deadlock (CPython's gh-106883). With no bytecode between the three calls,
-    # the script cannot find the collector off.
-    _, frames, _ = map(operator.methodcaller("__call__"), (gc.disable, sys._current_frames, gc.enable))
-    return frames  # type: ignore[no-any-return]
+    def _stated_group(self) -> object:
+        return thread_frames.variable(self._main, self._stack[0][0], "group")
 
 
 def _places(stack: Stack) -> list[tuple[str, str, int]]:
