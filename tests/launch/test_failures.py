@@ -161,7 +161,7 @@ def test_nothing_outlives_the_workers(launcher, ending, status):
 def start_waiting_family(launcher, on_hangup):
     before = signal.signal(signal.SIGHUP, on_hangup)  # inherited, and the tests may themselves run under nohup
     try:
-        return launcher.start("--nproc-per-node", 2, launcher.script(f"{FAMILY}ready(); signal.pause()"))
+        return launcher.start("--nproc-per-node", 2, launcher.script(f"{FAMILY}ready(); sys.stdin.read()"))
     finally:
         signal.signal(signal.SIGHUP, before)
 
@@ -170,9 +170,8 @@ def test_a_hangup_does_not_end_a_job_under_nohup(launcher):
     job = start_waiting_family(launcher, signal.SIG_IGN)
     family_of(job, 2)
     os.killpg(job.pid, signal.SIGHUP)
-    os.killpg(job.pid, signal.SIGTERM)
-    assert job.finish() == 128 + signal.SIGTERM
-    assert verdict_of(job.output) == "stopped by SIGTERM\n"
+    job.process.stdin.close()
+    assert job.finish() == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])

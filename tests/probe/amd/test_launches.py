@@ -71,17 +71,20 @@ def test_a_restart_waits_for_memory_and_is_warm(run, launcher, tmp_path):
     print("ATTEMPT", os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["ROCR_VISIBLE_DEVICES"], held.read_text())
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         held.write_text(str(2**30))
+        sys.stdin.read()
         sys.exit(1)
     """
     root = crossed(tmp_path / "root")
     held = root.write("sys/class/kfd/kfd/proc/77", vram_1002=0)
     env = dict.fromkeys(LISTS) | {"ROCR_VISIBLE_DEVICES": "2"}
-    arguments = "--max-restarts", "1", "--warm-restart", launcher.script(script)
+    arguments = "-v", "--max-restarts", "1", "--warm-restart", launcher.script(script)
     job = launcher.start(*arguments, env=env, program=[*seen_from(root), *AUTOLAUNCH])
+    job.expect(r"has imported up to yaml\b")
+    job.process.stdin.close()
     job.expect("for the memory of GPU 2")
     root.write(held, vram_1002=7)
     assert job.finish() == 0
-    assert "ATTEMPT 1 2 7" in job.output and "cold" not in job.output
+    assert "ATTEMPT 1 2 7" in job.output and "rank 0 starts warm" in job.output and "cold" not in job.output
 
 
 def test_a_simulation_of_an_amd_file(launcher):
