@@ -20,6 +20,7 @@ from .import_hooks import on_import
 from .rank_runs import to_runs
 
 _TICK_SECONDS = 0.25  # between looks at whether to save or stop
+_LAST_TICK_SECONDS = 0.02  # once the kill may come: totals that were saved further apart would not compare
 _SKEW_SECONDS = 10  # how much later than this rank an equal one may finish
 _SILENT_STEPS = 50  # in a row, after which the script is taken to send nothing more
 
@@ -85,14 +86,17 @@ class Recorder:
 
     def on_step(self) -> None:
         with self._lock:
-            if self._ending or not self._join():
+            if not self._join():
                 return
             self._silent_steps += 1
             if self._totals.end_step(time.monotonic()):
                 self._stride, self._silent_steps = self._silent_steps, 0
             if self._totals.steps < recorder_totals.STEPS and self._silent_steps < _SILENT_STEPS:
+                if self._ending:
+                    self._save()
                 return
             self._finish("steps")
+            self._reports = False
             step_seconds = self._totals.period().seconds
         # Leaving now would break the collectives that peers are still in, so wait here to be killed.
         # If that does not come, a peer needs this rank to go on: it takes fewer steps in the same time.
@@ -142,14 +146,18 @@ class Recorder:
             threading.Thread(target=self._watch, name="autolaunch-trace", daemon=True).start()
 
     def _watch(self) -> None:
-        """Keep the record current, and end the trace when its time is up, even if the script is blocked."""
+        """Keep the record current, and say when its time is up, even if the script is blocked.
+
+        Recording goes on after that, until every rank has had enough: this one may have spent its time waiting
+        for a peer that began later, and totals compare only if they end together.
+        """
         saved = None
-        while self._reports is not False and not self._ending:
-            time.sleep(_TICK_SECONDS)
+        while self._reports is not False:
+            time.sleep(_LAST_TICK_SECONDS if self._ending else _TICK_SECONDS)
             with self._lock:
-                if self._ending or not self._join():
+                if not self._join():
                     continue
-                if self._out_of_time():
+                if not self._ending and self._out_of_time():
                     self._finish("time")
                 elif saved != (self._totals.calls, self._totals.steps):
                     saved = (self._totals.calls, self._totals.steps)
@@ -164,10 +172,10 @@ class Recorder:
         return now - first_call > self._seconds
 
     def _finish(self, ending: str) -> None:
-        self._ending = ending
+        is_told, self._ending = bool(self._ending), ending
         self._save()
-        self._reports = False
-        agent_pipe.tell("done")
+        if not is_told:
+            agent_pipe.tell("done")
 
     def _save(self) -> None:
         with self._lock:

@@ -47,6 +47,7 @@ EXPECTED = {
     },
     "compiled": {"size2-stride1": ("all_reduce", ACTIVATIONS, INNER), "world": ("all_reduce", LAYER, WORLD)},
     "threaded": {"world": ("all_reduce", 300 * FLOAT, WORLD)},
+    "late_start": {"size2-stride2": ("all_reduce", 3000 * FLOAT, OUTER), "world": ("all_reduce", 1000 * FLOAT, WORLD)},
     "ends_early": {"world": ("all_reduce", 3 * 1000 * FLOAT, WORLD)},
 }
 

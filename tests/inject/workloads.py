@@ -176,10 +176,27 @@ def threaded(rank):
             pool.submit(send).result()
 
 
+def load_for_long(rank):
+    """Rank 0 broadcasts only once the others have spent all their trace time waiting for it."""
+    others = [Path(os.environ["_AUTOLAUNCH_RESULT"]).with_stem(str(other)) for other in range(1, WORLD)]
+    while rank == 0 and any(json.loads(path.read_text()).get("ending") != "time" for path in others):
+        time.sleep(0.05)
+    dist.broadcast(torch.ones(10**6), 0)
+
+
+@workload
+def late_start(rank):
+    pair = own_group([0, 2], [1, 3])
+    load_for_long(rank)
+    for _ in steps():
+        dist.all_reduce(torch.ones(3000), group=pair)
+        dist.all_reduce(torch.ones(1000))
+
+
 @workload
 def no_optimizer(rank):
     pair = own_group([0, 2], [1, 3])
-    dist.broadcast(torch.ones(10**6), 0)
+    load_for_long(rank)
     while True:
         dist.all_reduce(torch.ones(3000), group=pair)
         dist.all_reduce(torch.ones(1000))
