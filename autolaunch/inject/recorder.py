@@ -92,7 +92,7 @@ class Recorder:
             if self._totals.end_step(time.monotonic()):
                 self._stride, self._silent_steps = self._silent_steps, 0
             if self._totals.steps < recorder_totals.STEPS and self._silent_steps < _SILENT_STEPS:
-                if self._ending:
+                if self._ending:  # the kill follows a peer's last step, which may be before the next tick
                     self._save()
                 return
             self._finish("steps")
