@@ -13,16 +13,14 @@ class Slot(NamedTuple):
     gpu: int  # Gpu.index
 
 
-@dataclass(frozen=True)
-class Constraints:
+class Constraints(NamedTuple):
     limits: tuple[int, ...] | None = None  # the most ranks on each node of the cluster
     pin_rank_zero: bool = False  # whether rank 0 must stay on the first node
     split_nodes: bool = False
     effort: float = 1.0  # scales the search's work; 0 keeps the default order
 
 
-@dataclass(frozen=True)
-class EntryCost:
+class EntryCost(NamedTuple):
     """How long one traffic entry takes, and which link it waits for."""
 
     name: str

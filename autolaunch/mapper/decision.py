@@ -51,7 +51,7 @@ def decide(
     elif constraints.effort > 0:
         place = predictor.place(switch_by_switch(cluster, default))
         if has_spares:  # the assumed all-reduce chooses only which GPUs to use
-            decision = _Decision(scenarios, replace(constraints, split_nodes=False), place, progress)
+            decision = _Decision(scenarios, constraints._replace(split_nodes=False), place, progress)
             found = predictor.place(switch_by_switch(cluster, predictor.slots(decision.make()[0])))
             place = found if decision.is_improved_by(found) else place
     (before, assumed), (after, also_assumed) = scenarios.predict(start), scenarios.predict(place)

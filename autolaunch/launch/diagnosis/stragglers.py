@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -81,7 +80,7 @@ def _excess(own: RankProfile, usual: RankProfile) -> dict[Place, float]:
 def low_clocks(loads: Mapping[int, GpuLoad]) -> dict[int, float]:
     """Return the ranks whose GPUs are held far below the job's usual clock, each with its share of that clock."""
     clocks = {rank: load.clock for rank, load in loads.items() if load.clock}
-    usual = statistics.median_high(clocks.values() or [1])
+    usual = sorted(clocks.values())[len(clocks) // 2] if clocks else 1
     return {r: clock / usual for r, clock in clocks.items() if loads[r].is_held_back and clock <= _LOW_CLOCK * usual}
 
 
@@ -137,7 +136,7 @@ class Stragglers:
                 break
             found.append(slowness)
         if len(found) == 2:
-            self._by_waiting[rank] = found[1]._replace(cost=statistics.fmean(slowness.cost for slowness in found))
+            self._by_waiting[rank] = found[1]._replace(cost=sum(slowness.cost for slowness in found) / len(found))
         else:
             seconds = 2 * self._cleared.get(rank, (0, _CLEARED_SECONDS / 2))[1]
             self._cleared[rank] = progress.now + seconds, seconds
