@@ -45,11 +45,10 @@ class Rounds:
         # The default goes last, so that caches which get warmer from launch to launch favour no challenger.
         await self._round([*challengers[: max(1, room - 1)], DEFAULT], deadline)
         for number in range(1, _MOST_ROUNDS):
-            leader, default = self._leader(), self._estimate(DEFAULT)
-            if not (leader and default) or self._standing(leader) != "open" or self._lost_node:
+            if self._lost_node or not (rival := self._unsettled()):
                 break
             # Each round reverses the last, so that a steady drift cancels.
-            if not await self._round([DEFAULT, leader] if number % 2 else [leader, DEFAULT], deadline):
+            if not await self._round([DEFAULT, rival] if number % 2 else [rival, DEFAULT], deadline):
                 break
         return self._decide(time.monotonic() - began)
 
@@ -100,6 +99,15 @@ class Rounds:
         """Return the fastest candidate other than the default."""
         estimates = self._estimates(DEFAULT)
         return min(estimates, key=lambda name: estimates[name].seconds, default=None)
+
+    def _unsettled(self) -> str | None:
+        """Return the candidate to time again: a leader whose lead is unconfirmed, or else one that noise may hide."""
+        leader, default = self._leader(), self._estimate(DEFAULT)
+        if not (leader and default) or (standing := self._standing(leader)) == "won":
+            return None
+        if standing == "open":
+            return leader
+        return noisy[0] if (noisy := self._hidden_by_noise(default)) else None
 
     def _hidden_by_noise(self, default: Estimate) -> tuple[str, Estimate] | None:
         """Return the fastest candidate whose gain the noise could have hidden, if there is one."""

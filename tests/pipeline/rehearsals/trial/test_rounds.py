@@ -113,11 +113,24 @@ def test_without_time_to_be_sure_the_default_is_kept(contest, budget):
 
 
 def test_a_noisy_trial_is_inconclusive_and_is_not_cached(contest):
-    trial, _, made = contest(by_name(mapped=Timed(Estimate(1.78, 0.516)), default=Timed(Estimate(1.19, 0.155))))
-    assert (trial.chosen, made.is_worth_keeping) == ("default", False)
+    trial, launched, made = contest(by_name(mapped=Timed(Estimate(1.38, 0.516)), default=Timed(Estimate(1.19, 0.155))))
+    assert (trial.chosen, made.is_worth_keeping, len(launched)) == ("default", False, 6)
     assert trial.verdict.startswith("The trial is inconclusive")
-    assert "+/-516 ms in the mapped order and +/-155 ms in the default order add up to 56%" in trial.verdict
+    assert "+/-298 ms in the mapped order and +/-89.5 ms in the default order add up to 33%" in trial.verdict
     assert "the same command repeats the trial" in trial.verdict
+
+
+def test_a_gain_that_a_noisy_launch_hides_is_found_by_timing_again(contest):
+    times = {"mapped": Timed(Estimate(0.5, 0.02)), "default": 1}
+    trial, launched, _ = contest(
+        lambda name, launch: Timed(Estimate(0.9, 0.3)) if launch == 1 else times[name], traced=1
+    )
+    assert (trial.chosen, len(launched)) == ("mapped", 6)
+
+
+def test_noise_that_passes_leaves_a_result_that_is_cached(contest):
+    trial, launched, made = contest(lambda name, launch: Timed(Estimate(1, 0.06 if launch <= 2 else 0.01)))
+    assert (trial.chosen, len(launched), made.is_worth_keeping) == ("default", 4, True)
 
 
 def test_noise_in_a_candidate_that_does_not_lead_counts_too(contest):
