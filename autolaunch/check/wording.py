@@ -12,7 +12,7 @@ from autolaunch.check.result import FEWEST_TO_GROUP, Failure, FoundSwitch, GpuPa
 from autolaunch.error_patterns import signature
 from autolaunch.formats.hostlist import compress_hostlist
 from autolaunch.hardware.cluster import Cluster, Node
-from autolaunch.phrases import count, hosts, some
+from autolaunch.phrases import count, figure, hosts, some
 
 _BACKEND_NAMES = {"nccl": "NCCL", "gloo": "gloo", "tcp": "plain TCP"}
 _MOST_SWITCHES = 16
@@ -36,7 +36,7 @@ def summary(cluster: Cluster, survey: Survey) -> list[str]:
     if known := [f"{ramp:.1f} between {ends}" for ends, ramp in ramps.items() if ramp is not None]:
         lines.append(f"Ramp (how much mid-sized messages lose; 0 is best): {', '.join(known)}")
     if survey.rails and survey.latency_us:
-        rate = _rate(median(rail.usual_gbit_s for rail in survey.rails))
+        rate = _in_both_units(median(rail.usual_gbit_s for rail in survey.rails))
         each = " per rail" if any(rail.local_rank for rail in survey.rails) else ""
         lines += [f"Between nodes: {rate}{each}, {survey.latency_us:.3g} us", *_network(cluster, survey)]
     return lines
@@ -46,10 +46,14 @@ def caveats(cluster: Cluster, survey: Survey) -> Iterator[str]:
     """Yield sentences about what the figures do not show."""
     gpus = any(len(measured_gpus(node)) > 1 for node in cluster.nodes)
     if survey.backend != "nccl":
-        text = f"{_BACKEND_NAMES[survey.backend]} was used because {survey.reason}. This is not the RDMA path"
-        text += ", and links between GPUs were not measured." if gpus else "."
+        text = f"{_BACKEND_NAMES[survey.backend]} was used because {survey.reason}."
+        if gpus:
+            text += " So the links between GPUs were not measured."
         if not on_data_path(cluster.nodes, survey):
-            text += " The RDMA NICs and the uplinks keep their rates, and any switches are those of the IP network."
+            text += (
+                " This is not the RDMA path that a job takes. The RDMA NICs and the uplinks keep their rates, and any"
+                " switches are those of the IP network."
+            )
         yield text
     else:
         shares = [
@@ -144,7 +148,7 @@ def _switch_facts(cluster: Cluster, switch: FoundSwitch) -> str:
         names = compress_hostlist([cluster.nodes[node].name for node in switch.nodes])
         facts.append(names if len(names) <= _LONGEST_HOSTLIST else count(len(switch.nodes), "node"))
     if switch.uplink:
-        facts.append(f"uplink {'' if switch.uplink.full else 'at least '}{_rate(switch.uplink.gbit_s)}")
+        facts.append(f"uplink {'' if switch.uplink.full else 'at least '}{_in_both_units(switch.uplink.gbit_s)}")
     elif not switch.name and len(switch.nodes) == 1:
         facts.append("near no other node")
     return f": {', '.join(facts)}" if facts else ""
@@ -197,3 +201,12 @@ def _failed(cluster: Cluster, failure: Failure, on_gpus: bool) -> Iterator[tuple
 def _rate(gbit_s: float) -> str:
     value, unit = (gbit_s, "Gbit/s") if gbit_s >= 0.9995 else (gbit_s * 1000, "Mbit/s")
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _in_both_units(gbit_s: float) -> str:
+    """Format a network's rate in bits, as networks are sold, and in bytes, as a dry run shows every link.
+
+    >>> _in_both_units(400), _in_both_units(0.2)
+    ('400 Gbit/s (50 GB/s)', '200 Mbit/s (0.025 GB/s)')
+    """
+    return f"{_rate(gbit_s)} ({figure(gbit_s / 8)} GB/s)"

@@ -53,7 +53,7 @@ def test_without_torch_it_measures_tcp_says_so_and_draws_progress(launcher, two_
     assert (first.finish(), second.finish()) == (0, 0), first.output
     assert "measuring for at most 1 s" in first.output
     assert re.search(r"measuring \[#+ *\]", first.output)
-    assert "torch is not installed. This is not the RDMA path" in first.output
+    assert "plain TCP was used because torch is not installed." in first.output
     nodes = json.loads((launcher.directory / "cluster.json").read_text())["nodes"]
     assert [any(nic.get("source") == "measured" for nic in node["nics"]) for node in nodes] == [True, True]
     assert "measured" in launcher.run("show", "cluster.json").stdout

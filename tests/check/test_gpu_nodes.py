@@ -141,6 +141,8 @@ def test_tcp_rates_never_replace_those_of_rdma_nics(backend):
     assert len({switch.name for switch in measured.switches}) == 3
     assert not any(switch.uplink_gbit_s for switch in measured.switches)
     assert "not the RDMA path" in "".join(wording.caveats(gpu_cluster(), survey))
+    ethernet = replace(measured, nodes=tuple(replace(node, nics=NICS[2:]) for node in measured.nodes))
+    assert "RDMA" not in "".join(wording.caveats(ethernet, survey))
 
 
 def test_failures_name_gpus_by_index_and_both_nodes_of_a_pair():
