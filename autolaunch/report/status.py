@@ -111,7 +111,7 @@ def _facts(job: JobRecord) -> list[str]:
     if job.run_directory:
         facts |= _facts_of_run(job)
     elif job.log_directory:
-        facts["logs"] = job.log_directory + (f" on {job.coordinator}" if job.coordinator else "")
+        facts["files"] = job.log_directory + (f" on {job.coordinator}" if job.coordinator else "")
     return [f"{name:<11}{plain(text)}" for name, text in facts.items()]
 
 
@@ -244,5 +244,5 @@ def _rank_table(job: JobRecord, colour: bool) -> list[str]:
 
 def _stacks(job: JobRecord) -> list[str]:
     if job.stacks:
-        return [printable(job.stacks.text)]
+        return ["Stacks (most recent call last):", printable(job.stacks.text)]
     return ["No stacks: they come only from running workers, through a launcher that answers."]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from autolaunch.console import printable
 from autolaunch.formats.mapping import Worker
@@ -31,17 +31,22 @@ def describe_frames(stack: Stack) -> list[str]:
 
 
 def describe_stacks(
-    stacks: Mapping[int, Stack], workers: Sequence[Worker], name_odd: bool = True
+    stacks: Mapping[int, Stack], workers: Sequence[Worker], name_odd: bool = True, slow: Collection[int] = ()
 ) -> tuple[str, list[int]]:
+    """Return each distinct stack under the ranks that have it, and the odd ranks out. `slow` ranks are marked."""
     groups: dict[Stack, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         groups.setdefault(stack, []).append(rank)
     odd = odd_ranks(groups) if name_odd else []
-    # The odd ones come last, where the eye lands.
-    ordered = sorted(groups.items(), key=lambda group: (group[1][0] in odd, -len(group[1])))
+    # The odd and the slow ones come last, where the eye lands, and so are never left out.
+    notable = {*odd, *slow}
+    ordered = sorted(groups.items(), key=lambda group: (not notable.isdisjoint(group[1]), -len(group[1])))
     lines = [f"({len(ordered) - _MOST_GROUPS} more stacks are left out)"] if len(ordered) > _MOST_GROUPS else []
     for stack, ranks in ordered[:1] + ordered[1:][1 - _MOST_GROUPS :]:
-        lines.append(f"{rank_list(ranks)}{'' if stack else ': no answer; stopped, stuck in the kernel, or not Python'}")
+        heading = rank_list(ranks)
+        if stragglers := [rank for rank in ranks if rank in slow]:
+            heading += " (slow)" if stragglers == ranks else f" (slow: {rank_list(stragglers)})"
+        lines.append(heading if stack else f"{heading}: no answer; stopped, stuck in the kernel, or not Python")
         lines += describe_frames(stack)
     if len(odd) > _MOST_NAMED:
         lines.append(f"The odd ones out are {rank_list(odd)}.")

@@ -208,7 +208,7 @@ def _grouped(view: ProgressView, watch: Watch) -> Stacks:
     unread = set(groups.get((), ()))
     read = {rank: stack for rank, stack in view.stacks.items() if rank not in unread}
     # One look at a healthy job finds its ranks in different places, and none of them is odd.
-    lines = [describe_stacks(read, watch.workers, name_odd=False)[0]] if read else []
+    lines = [describe_stacks(read, watch.workers, name_odd=False, slow=view.slow)[0]] if read else []
     if unread:
         lines.append(f"{rank_list(sorted(unread))}: py-spy cannot read the stack. Try SIGURG to the launcher.")
     return Stacks(tuple(StackGroup(tuple(ranks), frames) for frames, ranks in groups.items()), "\n".join(lines))
