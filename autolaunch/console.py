@@ -45,7 +45,7 @@ def diverted(sink: Callable[[bytes], None] | None) -> Iterator[None]:
 
 
 def copy_to(copy: Callable[[bytes], None] | None) -> None:
-    """Also hand each message to `copy`, without colours."""
+    """Pass each later message to `copy` as well, without colours."""
     _Settings.copy = copy
 
 

@@ -15,7 +15,7 @@ _CPP_STACK = ("Exception raised from", "frame #")  # torch's C++ stack, which ma
 
 
 class ErrorPattern(enum.Enum):
-    """Each value is a regular expression. It is compiled when it is first used, so a job without errors never pays."""
+    """The regular expressions that recognise errors. Each is compiled on first use, which saves start-up time."""
 
     # The parts of a worker's stderr.
     RANK_PREFIX = r"(?m)^\[rank\d+\]: ?"  # torch puts it before each line of a traceback

@@ -47,7 +47,7 @@ def _import(sources: tuple[str, ...], output: str | None, **choices: Any) -> Non
 
 
 def _would_lose(source: str, output: str) -> bool:
-    """Whether writing `output` would destroy `source`. Updating a cluster file in place loses nothing."""
+    """Tell whether writing `output` would destroy `source`. Updating a cluster file in place loses nothing."""
     from autolaunch.formats.cluster_file import cluster_from_json
     from autolaunch.formats.json_text import parse_json
     from autolaunch.formats.text import read_text

@@ -37,7 +37,7 @@ class Gpu:
 
     @property
     def card(self) -> str | int:
-        """An id of the physical card, which its MIG slices or partitions share."""
+        """The id of the physical card, which its MIG slices or partitions share."""
         return self.mig_parent or (self.pci if self.partition is not None and self.pci else self.index)
 
     @property

@@ -198,7 +198,7 @@ class _Combination:
 
 
 def _misfit(node: Node, listed: Node, choices: Choices) -> tuple[object, object] | None:
-    """If a listing contradicts the node's GPUs, return the two counts or the two models that differ."""
+    """Return the two counts or the two models that differ if a listing contradicts the node's GPUs, and else None."""
     if not listed.gpus:
         return None
     if len(listed.gpus) != len(node.gpus):

@@ -37,7 +37,7 @@ def arm(c10d: Any, on_first_group: Callable[[], None]) -> None:
     identity = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
 
     def connect_to_jobs(store: Any, *args: Any, **kwargs: Any) -> None:
-        """A script may use the job's store directly, with no process group."""
+        """Make a TCPStore with the job's address a client of the job's store, for a script that uses it directly."""
         given = {**dict(zip(_STORE_PARAMETERS, args)), **kwargs}
         if given.get("master_listen_fd") is None and (
             host := _serve_if_jobs(given.get("host_name"), given.get("port"))
@@ -98,7 +98,10 @@ def _redirected(url: str) -> str:
 
 
 def _serve_if_jobs(wanted_host: object, wanted_port: object) -> str | None:
-    """If the address is that of the job's store, have it served and do as torchrun does. Returns the host to dial."""
+    """Have the job's store served if the script asks for its address, and return the host to dial.
+
+    The script then connects as a client, as it does under torchrun. For any other address, this returns None.
+    """
     if not (address := os.environ.get(agent_variables.STORE)):
         return None
     master_addr, port, host, side = address.split()
@@ -151,7 +154,7 @@ def _start_server(torch: Any) -> str:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
 
     def refuse_questions() -> None:
-        """A question must not arrive while the process destroys torch's static objects."""
+        """Remove the socket, so that no question arrives while the process destroys torch's static objects."""
         with contextlib.suppress(OSError):
             if os.getpid() == pid:
                 os.unlink(os.path.join(directory, name))

@@ -27,7 +27,10 @@ def on_host(path: str, mounts: "Iterable[Sequence[Any]]") -> str:
 
 class Snapshot:
     def __init__(self, source: str, copy: str, mounts: str = "") -> None:
-        """`mounts` is a container's SOURCE:TARGET,..., through which the tree may have other names."""
+        """Redirect the tree `source` to its `copy`.
+
+        `mounts` is a container's SOURCE:TARGET,..., through which the tree may have other names.
+        """
         self._source, self._copy = os.path.join(source, ""), os.path.join(os.path.realpath(copy), "")
         self._mounts = [mount.rsplit(":", 1) for mount in mounts.split(",") if ":" in mount]
 
@@ -73,7 +76,7 @@ class Snapshot:
             os.execv(sys.executable, [sys.executable, *options, self.counterpart(script), *sys.argv[1:]])
 
     def _module_counterpart(self, path: str) -> str:
-        """Like `counterpart`, for a path that lacks its .py if it is a single module's."""
+        """Return the path in the copy, as `counterpart` does, also for a module's path that lacks its .py."""
         copied = self.counterpart(path)
         return copied if copied != path else self.counterpart(path + ".py")[: -len(".py")]
 

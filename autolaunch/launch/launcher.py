@@ -37,7 +37,10 @@ class Launcher:
     def __init__(
         self, method: StartMethod, settings: Settings, join_run: Callable[[Settings], Settings] | None = None
     ) -> None:
-        """If this launcher is to coordinate, it calls `join_run` first, and takes the settings that this returns."""
+        """Find out whether this launcher coordinates, and if so fork this machine's agents.
+
+        A coordinator first calls `join_run`, and takes the settings that this returns.
+        """
         # Launchers that start independently must agree on the id without talking.
         self.settings = settings._replace(run_id=method.flags.rdzv_id or method.job or os.urandom(8).hex())
         self._method, self._invitation = method, method.invitation()

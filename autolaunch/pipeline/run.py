@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def run(options: Options) -> int:
-    """Returns the exit status."""
+    """Carry out a launch or a dry run, and return the exit status."""
     gc.disable()  # large files and plans make many objects and no garbage
     inputs = read_inputs(options)
     options = inputs.options
@@ -168,7 +168,7 @@ async def _test(
 
 
 async def _learn(coordinator: Coordinator, inputs: Inputs, bad_nodes: BadNodes) -> tuple[Cluster, Job, RankZero]:
-    """Phase 1 up to the plan: probe, measure, and trace or run a trial."""
+    """Learn what the plan needs: probe the nodes, and measure, trace or run a trial if the options ask for it."""
     options = inputs.options
     method = inputs.method
     assert method
@@ -195,7 +195,7 @@ async def _learn(coordinator: Coordinator, inputs: Inputs, bad_nodes: BadNodes) 
 
 
 async def _map(coordinator: Coordinator, options: Options, cluster: Cluster, job: Job) -> None:
-    """The end of phase 1: the attempt's rank-mapping file."""
+    """Map the ranks and write the attempt's rank-mapping file, which ends phase 1."""
     text = await coordinator.in_child("the mapper", lambda: dump_rank_mapping(_plan_and_present(cluster, job, options)))
     coordinator.save_mapping("train", text)
 
@@ -208,7 +208,11 @@ async def _grow(coordinator: Coordinator, inputs: Inputs, cluster: Cluster, job:
 
 
 def _plan_and_present(cluster: Cluster, job: Job, options: Options) -> Plan:
-    """Never in a process that goes on to start others: the mapper's libraries and this variable would stay."""
+    """Make the plan and show it.
+
+    Do not call this in a process that goes on to start others, because the mapper's libraries and OPENBLAS_NUM_THREADS
+    would stay in it.
+    """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and threads only cost start-up time
     progress = functools.partial(console.progress, "mapping")
     try:

@@ -79,7 +79,7 @@ def _rdma_ports(node: Node) -> list[Nic]:
 
 
 def _dead_ports(nodes: Sequence[Node]) -> Iterator[tuple[str, list[str]]]:
-    """Among nodes with the same RDMA ports, yield each node's ports that are down but evidently meant to be up."""
+    """Yield each node's RDMA ports that are down but evidently meant to be up. The nodes have the same ports."""
     if len(nodes) == 1:
         yield nodes[0].name, _dead_rails(nodes[0])
         return

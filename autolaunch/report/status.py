@@ -58,7 +58,8 @@ def list_text(jobs: Sequence[JobRecord], colour: bool) -> str:
 
 
 def clock_time(seconds: float) -> str:
-    """
+    """Format a duration in seconds, minutes or hours.
+
     >>> clock_time(2.04), clock_time(59.9), clock_time(754), clock_time(200_000)
     ('2.0 s', '59.9 s', '12 min 34 s', '55 h 33 min')
     """

@@ -47,7 +47,7 @@ class Grouping:
     """The groups of nodes that are near each other, as far as the answers so far show."""
 
     def __init__(self, nodes: Sequence[int], lead: int) -> None:
-        """Two groups join when their near answers exceed the far ones by `lead`."""
+        """Put each node in a group of its own. Two groups join once "near" answers exceed "far" ones by `lead`."""
         self._lead = lead
         self._group_of = {node: node for node in nodes}
         self._members = {node: [node] for node in nodes}

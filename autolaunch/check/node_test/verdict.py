@@ -26,7 +26,10 @@ class Verdict(NamedTuple):
 
 
 def judge(readings: Readings, nodes: Sequence[Node]) -> Verdict:
-    """`nodes` are in the order of their ranks in the test, each with the GPUs that it was to test."""
+    """Turn the readings of a node test into a verdict on each node.
+
+    `nodes` are in the order of their ranks in the test, each with the GPUs that it was to test.
+    """
     verdict = Verdict(_describe_test(readings, nodes), [], [], [])
     verdict.unclear.extend(NodeFinding(nodes[int(n)].name, None, why) for n, why in readings.absent.items())
     for is_proven, finding in (

@@ -39,7 +39,7 @@ class Faults:
         return len(self._errors.get(_key(a, b), ())) < _FAILURES_TO_BLAME
 
     def unconfirmed(self, retired: Container[Endpoint]) -> list[Ends]:
-        """A round of pairs that have failed only once."""
+        """Return the pairs that have failed only once, as many as can be measured again in one round."""
         busy: set[Endpoint] = set()
         pairs = []
         for pair in self._errors:

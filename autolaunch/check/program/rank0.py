@@ -29,7 +29,7 @@ _ENOUGH_RAMPS = 3
 
 
 class RoundRunner:
-    """The real `Network`."""
+    """Has the workers carry out the rounds of a survey. It is the `Network` of a real check."""
 
     def __init__(self, plan: MeasurementPlan, on_progress: Callable[[float], None]) -> None:
         self._plan = plan
@@ -62,7 +62,10 @@ class RoundRunner:
         self._retired = {end: NEVER_JOINED for end in self._ends if end not in self._inboxes}
 
     def choose_backend(self) -> tuple[Backend, str]:
-        """The best that every node has, and why it is not NCCL. Only one worker per node imports torch for this."""
+        """Return the best backend that the nodes have, and the reason if it is not NCCL.
+
+        Only one worker on each node imports torch for this.
+        """
         plan = self._plan
         orders = {(node, 0): {"gpus": plan.kinds[kind].gpus} for node, kind in enumerate(plan.kind_of)}
         answers = [answer for answer in self._ask_all("look", orders).values() if "backend" in answer]
@@ -134,7 +137,7 @@ class RoundRunner:
                 self._ramps[a[0] == b[0]].append(min(answers[a]["ramp"], answers[b]["ramp"]))
 
     def failures(self) -> list[Failure]:
-        """Workers that had to be given up, and pairs of others that fail again when they get a second chance."""
+        """Return the workers that were given up, and the pairs that fail again when they get a second chance."""
         for _ in range(_SECOND_CHANCE_ROUNDS):
             if pairs := self._faults.unconfirmed(self._retired):
                 self.measure(pairs)
@@ -151,7 +154,7 @@ class RoundRunner:
             self._retired[end] = reason
 
     def _ask_all(self, step: str, orders: dict[Endpoint, Message]) -> dict[Endpoint, Message]:
-        """A step that a worker is of no use without."""
+        """Have the workers do a step that they cannot go on without, and give up those that fail in it."""
         answers = self._ask(step, {end: order for end, order in orders.items() if end in self._inboxes}, JOIN_SECONDS)
         for end, answer in answers.items():
             if "error" in answer:

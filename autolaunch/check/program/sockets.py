@@ -59,7 +59,7 @@ class Inbox:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """An empty host means every interface, in both IP versions where there are both."""
+    """Open a listening socket. An empty host means every interface, in both IP versions where there are both."""
     if not host and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -67,7 +67,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def connect(host: str, port: int, hello: Message, seconds: float, patient: bool = False) -> socket.socket:
-    """If `patient`, wait for the other side to start listening."""
+    """Connect to a peer and send it `hello`. If `patient`, wait for the peer to start listening."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -95,7 +95,7 @@ class Acceptor:
         self._selector.register(listener, selectors.EVENT_READ)
 
     def admit(self, deadline: float) -> tuple[socket.socket, Message]:
-        """The next connection of this job with its first message. Raises TimeoutError."""
+        """Return the next connection of this job with its first message, or raise TimeoutError at `deadline`."""
         while (now := time.monotonic()) < deadline:
             while self._unproven and next(iter(self._unproven.values())) < now:
                 self._release(next(iter(self._unproven))).close()

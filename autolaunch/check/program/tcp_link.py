@@ -35,7 +35,10 @@ class PeerLink(Protocol):
 
 
 def measure_latency_us(link: PeerLink, seconds: float) -> float:
-    """One way, from the fastest batch of round trips: whatever else the hosts do can only add to it."""
+    """Measure the one-way latency.
+
+    It uses the fastest batch of round trips, because other work on the hosts can only add to the time.
+    """
     deadline = time.perf_counter() + seconds
     times: list[float] = []
     going = 1
@@ -47,7 +50,7 @@ def measure_latency_us(link: PeerLink, seconds: float) -> float:
 
 
 def measure_gbit_s(link: PeerLink, seconds: float) -> tuple[float, float]:
-    """The typical and the sustained rate per direction, while exchanging for `seconds`."""
+    """Exchange data for `seconds`, and return the typical and the sustained rate in each direction."""
     begun = time.perf_counter()
     samples: list[tuple[int, float]] = []
     power = wanted = _FIRST_POWER
@@ -72,7 +75,11 @@ def measure_gbit_s(link: PeerLink, seconds: float) -> tuple[float, float]:
 
 
 def measure_ramp(link: PeerLink, gbit_s: float, seconds: float) -> float:
-    """What an exchange of middle size takes beyond its latency and its bytes, over the root of their product."""
+    """Measure the link's ramp, which says how slowly it reaches its full rate as messages grow.
+
+    The ramp is the time that a mid-sized exchange takes beyond its latency and its transfer, divided by the square root
+    of the product of those two.
+    """
     byte_s = gbit_s * 1e9 / 8
     latency = _usual_seconds(link, 1 << _TINY_POWER, seconds / 2)
     fitting = min(max(int(_MIDDLE * latency * byte_s).bit_length(), _TINY_POWER), link.largest_power)
@@ -83,7 +90,7 @@ def measure_ramp(link: PeerLink, gbit_s: float, seconds: float) -> float:
 
 
 def _usual_seconds(link: PeerLink, size: int, seconds: float) -> float:
-    """Of one exchange. The first is left out, since NCCL connects a protocol on first use."""
+    """Return the usual time of one exchange. The first is left out, since NCCL connects a protocol on first use."""
     deadline = time.perf_counter() + seconds
     times: list[float] = []
     going = 1

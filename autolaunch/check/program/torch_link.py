@@ -23,7 +23,7 @@ _FLOAT_BYTES = 4
 
 
 def why_not_nccl(local_rank: int) -> str:
-    """Empty if NCCL can run on this worker's GPU."""
+    """Return the reason why NCCL cannot run on this worker's GPU, or an empty string if it can."""
     if not dist.is_nccl_available():
         return f"torch {torch.__version__} was built without NCCL"
     return "" if local_rank < torch.cuda.device_count() and torch.cuda.is_available() else "torch cannot use the GPUs"

@@ -55,7 +55,7 @@ class MeasuringWorker:
                     self._torch_links.forget(self._peer)
 
     def _look(self, order: Message) -> Message:
-        """The best backend here, and why it is not a better one."""
+        """Report the best backend that this worker has, and why it has no better one."""
         try:
             from autolaunch.check.program import torch_link
         except ModuleNotFoundError as error:

@@ -45,7 +45,7 @@ class UserFiles:
     """Decides which paths a rehearsal must not change. All paths are absolute, with their symbolic links resolved."""
 
     def __init__(self, directory: str) -> None:
-        """`directory` is the rehearsal's own directory on this node."""
+        """Treat `directory`, the rehearsal's own directory on this node, as none of the user's."""
         self._directory = os.path.realpath(directory)
         self._new_logs: set[str] = set()
 

@@ -33,7 +33,7 @@ _YIELD = 1  # seconds of pause for each second that the standby has had to wait 
 
 class Standby:
     def __init__(self, line: int, notes_file: str, most_preloads: int, unsteady: list[str], named: list[str]) -> None:
-        """`line` is the socket to the agent, and `named` are the modules of --preload."""
+        """Prepare a standby. `line` is the socket to the agent, and `named` are the modules of --preload."""
         self._line, self._notes_file, self._most_preloads = line, notes_file, most_preloads
         self._unsteady, self._named = unsteady, named
         os.set_inheritable(line, False)

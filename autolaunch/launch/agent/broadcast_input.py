@@ -23,7 +23,10 @@ class BroadcastInput:
     """Stands between srun and the workers, which inherit a pipe of ours as their standard input."""
 
     def __init__(self, ask: Callable[[int, int], None]) -> None:
-        """`ask` has the coordinator say whether the input between two bytes is for this node; see `on_answer`."""
+        """Put a pipe in place of stdin, and begin to filter what arrives.
+
+        `ask` has the coordinator say whether the input between two bytes is for this node; see `on_answer`.
+        """
         self._loop, self._ask = asyncio.get_running_loop(), ask
         self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         source, (theirs, ours) = os.dup(_STDIN), os.pipe()

@@ -42,7 +42,7 @@ class _Seen(NamedTuple):
 
 class UnfinishedSaves:
     def __init__(self, directory: str, clock: Callable[[], float] = time.monotonic) -> None:
-        """`directory` is the attempt's private one on this node, which the workers can write to."""
+        """Follow the saves whose hints the workers leave in `directory`, the attempt's private one on this node."""
         self._directory, self._clock = Path(os.path.realpath(directory)), clock
         self._seen: dict[str, _Seen] = {}
         self._last_saves: tuple[str, ...] = ()

@@ -69,7 +69,10 @@ class WorkerGroup:
         standbys: StandbyPool | None,
         on_torch: Callable[[str], None],
     ) -> None:
-        """`on_torch` is given the file in which a worker that imports torch has described its Python."""
+        """Prepare the files and logs of this node's workers.
+
+        `on_torch` is given the file in which a worker that imports torch has described its Python.
+        """
         self._on_torch = on_torch
         self._loop = asyncio.get_running_loop()
         self._settings, self._node_plan, self._node = settings, node_plan, node_plan.workers[0].node

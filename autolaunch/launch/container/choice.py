@@ -85,7 +85,7 @@ def _as_pyxis_writes(image: str) -> str:
 
 @functools.cache
 def _has_pyxis() -> bool:
-    """A plugin adds its options to srun's help."""
+    """Tell whether Slurm has the pyxis plugin, which shows by the options that it adds to srun's help."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         shown = subprocess.run(["srun", "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
         return b"--container-image" in shown.stdout + shown.stderr

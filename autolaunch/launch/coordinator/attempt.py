@@ -52,7 +52,7 @@ class AttemptResult(NamedTuple):
 
 class Attempt:
     def __init__(self, begin: events.BeginAttempt, settings: Settings, here: Collection[str], own_name: str) -> None:
-        """`here` are the nodes on the coordinator's machine, whose name is `own_name`."""
+        """Begin an attempt. `here` are the nodes on the coordinator's machine, whose name is `own_name`."""
         self.workers, self._limits, self._settings = begin.workers, begin.rehearsal, settings
         self._is_node_test = bool(begin.rehearsal and begin.rehearsal.is_node_test)
         self.state = AttemptState.STARTING
@@ -193,7 +193,7 @@ class Attempt:
         yield from self._announce(why)
 
     def _freeze(self) -> Action:
-        """A rehearsal's workers are all frozen before any is killed, so that none runs its `finally` blocks."""
+        """Ask the nodes to freeze a rehearsal's workers before any is killed, so that none runs its `finally` blocks."""
         return AskNodes(tuple(self.unfinished), messages.Freeze(), messages.Frozen, None)
 
     def on_stop_signal(self, number: int, outcome: Outcome, under_slurm: bool) -> Actions:
@@ -335,7 +335,10 @@ class Attempt:
                 yield from self._announce(self._settings.accelerate_warning)
 
     def _on_nested(self, nested: messages.Nested, now: float) -> Actions:
-        """One worker may mean to start a launcher, as for an evaluation. Two of a node would each start a whole job."""
+        """Handle a worker that starts a launcher of its own.
+
+        One worker may do so on purpose, as for an evaluation. If two on one node do so, each would start a whole job.
+        """
         worker, is_first = self.workers[nested.rank], not self._nesting
         other = self._nesting.setdefault(worker.node, worker.rank)
         is_training = "group" in self._heard or now - self._started_at > _NESTING_SECONDS

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 
 class TypedInput:
-    """All nodes get all input until a debugger shows its prompt. Then it goes to the latest unanswered prompt.
+    """Decides which node gets what the user types.
+
+    All nodes get all input until a debugger shows its prompt. Then it goes to the latest unanswered prompt.
 
     Each node asks about each piece, and the first to ask settles it. So a node that reads its copy late cannot give it
     to a debugger whose prompt came afterwards.

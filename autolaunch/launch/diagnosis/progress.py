@@ -77,7 +77,7 @@ class Progress:
         self._moved.clear()
 
     def tick(self) -> None:
-        """Call it every `interval`. Time counts only if this process ran, and some node's workers did."""
+        """Account for another `interval`. Time counts only if this process ran, and some node's workers did."""
         before, self._ticked_at = self._ticked_at, self._clock()
         if self._heard:
             self.now += min(self._ticked_at - before, 2 * self.interval)
@@ -88,7 +88,7 @@ class Progress:
 
     @property
     def idle_seconds(self) -> float:
-        """Since any output, exit or collective, or since most ranks' main threads were seen to move."""
+        """The time since any output, exit or collective, or since most ranks' main threads were seen to move."""
         return self.now - self._progress_at
 
     @property

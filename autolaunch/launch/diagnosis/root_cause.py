@@ -99,7 +99,10 @@ def find_cause(
     own_gpu: bool,
     running: Mapping[int, RankState] = {},
 ) -> Outcome:
-    """`running` has the ranks that still ran when the others were stopped, if they were asked for their state."""
+    """Find the failure that came first, and describe the attempt's outcome by it.
+
+    `running` has the ranks that still ran when the others were stopped, if they were asked for their state.
+    """
     failed = sorted((e for e in exits.values() if e.status), key=lambda e: (e.began, e.rank))
     lost = {loss.node for loss in losses}
     causes = sorted(filter(is_cause, failed), key=_was_cut_short)
@@ -145,7 +148,7 @@ def _awaited(
     followers: Sequence[Exited],
     running: Mapping[int, RankState],
 ) -> Outcome | None:
-    """Ranks have failed only for want of a peer, as when torch's timeout ends a hang. Name that peer."""
+    """Name the rank that the others waited for, if they failed only for want of it, as at torch's timeout."""
     gave_up = {e.rank: e.text for e in followers if e.raised or not e.stopped}
     left = {e.rank for e in exits.values() if not (e.status or e.stopped)}
     states = {e.rank: e.state or RankState(e.rank) for e in exits.values()} | dict(running)

@@ -69,7 +69,10 @@ class SlowRanks:
         self._seconds, self._waiting = [0.0] * len(gaps), [0.0] * len(gaps)
 
     def _judge(self) -> None:
-        """The latest windows show a large cost soon, and all of them a small one."""
+        """Work out which ranks are slow, and what each costs.
+
+        The latest few windows reveal a large cost early, and it takes all windows to reveal a small one.
+        """
         windows = list(self._windows)
         costs: dict[int, float] = {}
         spans = {_FEWEST_WINDOWS, 2 * _FEWEST_WINDOWS, len(windows)}

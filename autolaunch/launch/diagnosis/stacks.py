@@ -16,7 +16,11 @@ _WAITING = re.compile(r"torch/distributed/| in synchronize$")
 
 
 def odd_ranks(groups: Mapping[Stack, Sequence[int]]) -> list[int]:
-    """Those outside a collective while most wait in one, or else the one group that is smaller than all others."""
+    """Return the ranks whose stacks stand out.
+
+    These are the ranks outside a collective, if most wait in one. Otherwise they are the one group that is smaller than
+    all others, if there is such a group.
+    """
     known = {stack: ranks for stack, ranks in groups.items() if stack}
     elsewhere = [rank for stack, ranks in known.items() if not _WAITING.search(stack[0]) for rank in ranks]
     if 0 < len(elsewhere) <= sum(map(len, known.values())) / 2:
@@ -26,7 +30,7 @@ def odd_ranks(groups: Mapping[Stack, Sequence[int]]) -> list[int]:
 
 
 def describe_frames(stack: Stack) -> list[str]:
-    """One line for each frame, outermost first, even if a file or function has a newline in its name."""
+    """Return one line for each frame, outermost first, even if a file or function has a newline in its name."""
     return ["  " + printable(frame).translate(_LINE_ENDS) for frame in reversed(stack[:_MOST_FRAMES])]
 
 

@@ -130,7 +130,7 @@ class _Job:
         return self._wait("absent", absent, oldest or lacking) if absent else None
 
     def _has_entered(self, rank: int, call: Call) -> bool:
-        """A broadcast's root, for one, may have done its part and gone on."""
+        """Tell whether the rank has entered the call. It may have left it again, as a broadcast's root does."""
         group = self._groups[rank].get(call.group)
         return call.peer is None and group is not None and group.entered == call.number
 
@@ -184,7 +184,10 @@ class _Job:
         return unusual if len(unusual) < len(self._pending) / 2 else set()
 
     def stuck_gpus(self) -> Wait | None:
-        """With timing, a GPU that waits for a peer has started its call. One that has not is stuck in other work."""
+        """Find the GPUs that are stuck in other work than a collective, which needs --gpu-timing.
+
+        A GPU that waits for a peer has started its call, so a GPU whose calls are all still queued is the stuck one.
+        """
         stuck = {
             rank: calls[0]
             for rank, calls in self._pending.items()
@@ -203,7 +206,7 @@ class _Job:
         return Wait("unfinished", [], self.waiters, full) if full else None
 
     def unrecorded(self) -> Wait | None:
-        """If it is unknown whom the ranks wait for, it is those that do not wait, provided that they are few."""
+        """Explain a wait whose members are not on record: the culprits are the ranks that do not wait, if they are few."""
         by_kind: dict[str, list[int]] = {}
         for rank, kind in sorted(self._blocked.items()):
             by_kind.setdefault(kind, []).append(rank)

@@ -27,7 +27,10 @@ _DISK_SECONDS = 30
 
 
 class Keeper:
-    """Does all that waits for Slurm or the disk in child processes, so that the coordinator is never held up."""
+    """Keeps an allocation's record current, and watches its time limit and Slurm's signals.
+
+    Whatever waits for Slurm or the disk is done in child processes, so that the coordinator is never held up.
+    """
 
     def __init__(self, allocation: OwnAllocation, bad_nodes: Callable[[], Collection[str]]) -> None:
         self._allocation, self._bad_nodes = allocation, bad_nodes
@@ -131,7 +134,7 @@ class Keeper:
                 self._end_time = math.inf
 
     async def _follow_signals(self) -> None:
-        """When Slurm ends the job, decide at once, since the workers may use up the time until its SIGKILL."""
+        """Decide the run's next step as soon as Slurm ends the job, since workers may use all the time until SIGKILL."""
         while True:
             await self._coordinator.got_stop_signal.wait()
             self._coordinator.got_stop_signal.clear()

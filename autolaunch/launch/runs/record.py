@@ -92,7 +92,7 @@ class Run(NamedTuple):
 
     @property
     def job_ids(self) -> list[str]:
-        """Every Slurm job of the run, oldest first."""
+        """The ids of all the run's Slurm jobs, oldest first."""
         ids = [
             self.submitted.first_job,
             *(job for one in self.allocations for job in (one.slurm_job_id, one.successor)),
@@ -105,7 +105,7 @@ class Run(NamedTuple):
 
     @property
     def snapshot(self) -> str:
-        """Where `submit` copies the code. It is hidden, so that a search such as glob("**/*.ckpt") stays out of it."""
+        """The directory of the code's copy. It is hidden, so that a search such as glob("**/*.ckpt") stays out of it."""
         return os.path.join(self.directory, ".code")
 
     @property

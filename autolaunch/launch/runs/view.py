@@ -51,7 +51,10 @@ class JobsAndRuns:
         return jobs
 
     def _run_directory_of(self, job: JobRecord) -> str | None:
-        """Without a shared home, only its batch script's path shows that a waiting job belongs to a run."""
+        """Return the directory of the run that a job belongs to, if it belongs to one.
+
+        Without a shared home, only the path of its batch script shows that for a job that is still queued.
+        """
         if job.run_id or not job.slurm_job_id or job.slurm_job_id != self._job:
             return job.run_directory
         with contextlib.suppress(ClusterError):

@@ -79,7 +79,7 @@ class BatchJob:
 
     @property
     def end_time(self) -> float:
-        """When the time limit is reached. Slurm shows a job that has none as ending in a year."""
+        """The time at which the job reaches its limit. Slurm shows a job that has none as ending in a year."""
         return math.inf if self["TimeLimit"] == "UNLIMITED" else self.time("EndTime")
 
     def ending(self, restarts: int, has_coordinator: bool) -> EndedBy | None:

@@ -36,7 +36,10 @@ class StartMethod:
     slots: Mapping[str, int | None] = {}  # from a hostfile
 
     def __init__(self, flags: NodeFlags, names: Sequence[str]) -> None:
-        """`names` are the nodes in the scheduler's order, and are empty if only their number is known."""
+        """Work out how many nodes the job may have.
+
+        `names` are the nodes in the scheduler's order, and are empty if only their number is known.
+        """
         self.flags, self.names, self.own_name, self.nnodes = flags, tuple(names), own_name(), flags.nnodes
         self.most = len(names) or (self.nnodes or (1, 1))[1]
         self.fewest = self.nnodes[0] if self.nnodes else self.most

@@ -35,7 +35,7 @@ class Ssh(RemoteStart):
     source = "the host list"
 
     def __init__(self, flags: NodeFlags, hosts: Sequence[tuple[str, int | None]], gpu_lists: GpuLists) -> None:
-        """`hosts` holds each destination for ssh, such as user@host, with its slots."""
+        """Prepare to reach `hosts`, which holds each destination for ssh, such as user@host, with its slots."""
         super().__init__(flags, [login.rpartition("@")[2] for login, _ in hosts])
         self._gpu_lists = gpu_lists
         self._logins = [login for login, _ in hosts]

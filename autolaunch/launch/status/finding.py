@@ -70,7 +70,10 @@ class Finder:
 
 class _Search:
     def __init__(self, job: str | None, stacks: bool, must_ask: bool, known: dict[tuple[str, ...], Transport]) -> None:
-        """With `must_ask`, no stored record of a running job is enough. `known` are the open transports."""
+        """Begin one search for `job`.
+
+        With `must_ask`, a stored record is not enough for a running job. `known` are the transports that are open.
+        """
         self._job, self._stacks, self._must_ask, self._transports = job, stacks, must_ask, known
         self._began = time.monotonic()
         self._directory = stored.run_directory(job) if job else None

@@ -32,7 +32,10 @@ class Publisher:
         has_log_dir: bool,
         ssh_args: Sequence[str],
     ) -> None:
-        """`current` returns the record, with stacks if it is given True. `names` are what users may call the job."""
+        """Prepare to publish the job's record.
+
+        `current` returns the record, with stacks if it is given True. `names` are what users may call the job.
+        """
         self._current, self._directory, self._ssh_args = current, directory, tuple(ssh_args)
         self._key, self._network = os.urandom(8).hex(), own_network()
         self._names = tuple(dict.fromkeys(names))

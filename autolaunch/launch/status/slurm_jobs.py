@@ -69,7 +69,9 @@ class SlurmJob(NamedTuple):
 
 
 def _exit_status(text: str) -> int:
-    """Slurm 22.05 prints the wait status, and 24.11 the code and the signal.
+    """Turn squeue's exit code into a shell's exit status.
+
+    Slurm 22.05 prints the wait status, and 24.11 the code and the signal.
 
     >>> [_exit_status(text) for text in ("1792", "7:0", "15", "0:15", "")]
     [7, 7, 143, 143, 0]

@@ -40,7 +40,7 @@ class StatusServer:
     """Answers the job's owner, at a cost to the job that is bounded whatever the clients do."""
 
     def __init__(self, tags: Iterable[str], answer: Callable[[bool], Awaitable[bytes]]) -> None:
-        """`answer` is told whether stacks are wanted."""
+        """Listen under each of `tags`, and reply with what `answer` returns. It is told whether stacks are wanted."""
         self._loop = asyncio.get_running_loop()
         self._answer = answer
         self._answers: dict[bytes, asyncio.Task[bytes]] = {}

@@ -118,7 +118,7 @@ def relay(questions: Iterable[bytes]) -> Iterator[str]:
 
 
 def _relay_command(python: str) -> list[str]:
-    """`python` is the job's own. Where no record names it, ours is the best guess."""
+    """Return the command that runs `autolaunch status --relay` under the job's `python`, or else under our own."""
     return ["/bin/sh", "-c", _RUN_AUTOLAUNCH, python or sys.executable, "status", "--relay"]
 
 

@@ -28,7 +28,10 @@ class Collisions:
     """Holds the slowdown of every uplink, for any number of flows."""
 
     def __init__(self, links: Sequence[int]) -> None:
-        """`links` has the number of parallel links of each uplink, or 1 where flows cannot collide."""
+        """Tabulate the load of each uplink's fullest link.
+
+        `links` has the number of parallel links of each uplink, or 1 where flows cannot collide.
+        """
         distinct = sorted(set(links))
         self._row: Ints = np.searchsorted(distinct, links)
         self._table: Floats = np.array([fullest_link(count) * count for count in distinct])

@@ -97,14 +97,14 @@ class NodeModel:
 
     @cached_property
     def inside_byte_s(self) -> list[float]:
-        """Each GPU's rate to its best linked peer."""
+        """The rate of each GPU to its best linked peer."""
         if self.routed and self.size > 1:
             return [float(rate) for rate in self._pair_byte_s.max(axis=1)]
         return [self.links[port].rate.byte_s if port != NO_LINK else 0.0 for port in self.ports]
 
     @cached_property
     def outside_byte_s(self) -> list[float]:
-        """Each GPU's rate to the network when all the node's GPUs send at once."""
+        """The rate of each GPU to the network, when all the node's GPUs send at once."""
         users = [link for gpu, links in zip(self.gpus, self.exits, strict=True) if gpu.usable for link in links]
         return [
             min(self.links[link].rate.byte_s / max(1, users.count(link)) for link in links if link != NO_LINK)

@@ -50,7 +50,7 @@ class Search:
         self._bring_rank_zero_home(loosest)
 
     def glance_at_splitting(self, pinned: bool) -> None:
-        """After `keep_nodes_whole`, search briefly among placements in which a node may hold any ranks."""
+        """Search briefly among the placements in which a node may hold any ranks. Call `keep_nodes_whole` first."""
         state = self.state
         state.rules, state.good_enough = Rules(contiguous=False, pinned=pinned), state.bound
         if not state.goes_on(math.inf) or np.count_nonzero(state.capacity) == 1:
@@ -66,7 +66,7 @@ class Search:
             self._assign_nodes(min(self._tiled, key=lambda seed: seed.in_nodes), until)
 
     def split_nodes(self) -> None:
-        """After `glance_at_splitting`, search those placements in full."""
+        """Search in full among the placements in which a node may hold any ranks. Call `glance_at_splitting` first."""
         state, loosest = self.state, self.state.rules
         if is_small(state) or np.count_nonzero(state.capacity) == 1:
             return

@@ -61,7 +61,7 @@ class Crossings:
 
     @cached_property
     def _following(self) -> list[Ints]:
-        """For each collective, the rank that follows each member round its group."""
+        """Return, for each collective, the rank that follows each member round its group."""
         ranks = []
         for collective in self._state.outline:
             first, following = np.flatnonzero(collective.leads), np.roll(collective.rank, -1)

@@ -37,7 +37,7 @@ class BadNode(NamedTuple):
 
 
 class BadNodes:
-    """Those of one user on one cluster. Nothing here can fail a job."""
+    """Remembers the bad nodes of one user on one cluster. An error in doing so never fails a job."""
 
     def __init__(self, options: Options, cluster: str | None = None) -> None:
         cluster = cluster or os.environ.get("SLURM_CLUSTER_NAME") or "default"
@@ -78,7 +78,7 @@ class BadNodes:
         return [self.known[name] for name in sorted(self.job_nodes & self.known.keys(), key=name_order)]
 
     def exclude_flag(self) -> str | None:
-        """For sbatch or autolaunch. It keeps what the user has excluded already."""
+        """Return an --exclude option for sbatch or autolaunch, with the bad nodes and those that the user excluded."""
         names = [bad.node for bad in self.of_this_job()]
         return f"--exclude={compress_hostlist(sorted({*names, *self._excluded}, key=name_order))}" if names else None
 
@@ -105,7 +105,8 @@ class BadNodes:
 
 
 def _file_name(name: str) -> str:
-    """
+    """Turn a node's name into a safe file name.
+
     >>> _file_name("gpu-07.site"), _file_name("../a b")
     ('gpu-07.site', '%2e.%2fa%20b')
     """
@@ -117,7 +118,7 @@ def _is_old(path: str) -> bool:
 
 
 def _read(path: str) -> BadNode | None:
-    """None if it has expired, or cannot be used."""
+    """Read a bad node's file, or return None if the entry has expired or cannot be used."""
 
     def read() -> bytes:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:

@@ -47,7 +47,7 @@ async def admit(coordinator: Coordinator, inputs: Inputs) -> dict[str, Found]:
 async def until_growth(
     coordinator: Coordinator, inputs: Inputs, cluster: Cluster, job: Job, workers: Sequence[Worker]
 ) -> str:
-    """While an attempt runs. It returns, with the news, only once a larger job has been planned."""
+    """Wait, while an attempt runs, until new nodes allow a larger job. Returns a sentence that says so."""
     membership, flags = coordinator.membership, inputs.options.nodes
     fewest, most = flags.nnodes or (0, 0)
     nodes = {node.name: node for node in cluster.nodes}
@@ -102,7 +102,10 @@ async def wait_for_replacement(
 async def probe_when_free(
     coordinator: Coordinator, inputs: Inputs, before: Cluster, workers: Sequence[Worker]
 ) -> tuple[Found, list[tuple[str, int]]]:
-    """A new probe, and the job's GPUs whose memory was still held when the wait ended."""
+    """Probe the nodes once the dead workers' GPU memory is free.
+
+    Returns the probe, and the job's GPUs whose memory was still held when the wait ended.
+    """
     loop, seconds = asyncio.get_running_loop(), _SHUTDOWN_TIMEOUTS * inputs.options.settings.shutdown_timeout
     deadline, is_said = loop.time() + seconds, False
     while True:
@@ -122,7 +125,7 @@ async def probe_when_free(
 
 
 def _held(before: Cluster, now: Cluster, workers: Sequence[Worker]) -> list[tuple[str, int]]:
-    """Processes that were there before the attempt are not waited for."""
+    """Return the job's GPUs that have more processes on them than they had before the attempt."""
     old, new = (
         {(node.name, gpu.index): gpu.other_processes or 0 for node in cluster.nodes for gpu in node.usable_gpus}
         for cluster in (before, now)

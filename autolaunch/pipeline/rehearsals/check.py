@@ -36,7 +36,7 @@ class _Unfinished(ClusterError):
 
 
 async def check(coordinator: Coordinator, cluster: Cluster, options: Options) -> tuple[Cluster, int]:
-    """The measured cluster, and the exit status."""
+    """Run `autolaunch check`, and return the measured cluster and the exit status."""
     probed = [(finding.node, finding.text) for finding in findings(cluster)]
     try:
         cluster, measured = await _survey(coordinator, cluster, options)
@@ -50,7 +50,10 @@ async def check(coordinator: Coordinator, cluster: Cluster, options: Options) ->
 
 
 async def measure(coordinator: Coordinator, cluster: Cluster, options: Options) -> Cluster:
-    """The job goes on whatever is found: it has its nodes, and the mapper knows the slow ones."""
+    """Measure the links for --measure, and return the cluster with those rates.
+
+    The job goes on whatever is found, because it already has its nodes and the mapper then knows the slow ones.
+    """
     try:
         cluster, measured = await _survey(coordinator, cluster, options)
     except _Unfinished as error:

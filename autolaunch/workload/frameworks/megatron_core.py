@@ -35,7 +35,7 @@ _HARMLESS = r"virtual_|vpp|(vllm|sglang|rollout|inference|eval|teacher|target|dy
 
 
 def regrouping(flags: Flags, lookup: Lookup, read_keys: Collection[str]) -> str | None:
-    """If a setting groups the ranks in a way that the usual grids do not describe, return a reason that names it."""
+    """Return a reason that names any setting whose groups of ranks the usual grids do not describe."""
     known = (lookup(key) for key, idle in _OTHER_LAYOUTS.items() if (count(lookup, key) or 0) > idle)
     unread = (found for key, found in flags.degrees() if key not in read_keys and not re.search(_HARMLESS, key))
     setting = next(known, None) or next(unread, None)

@@ -27,7 +27,7 @@ _GATHER_SECONDS = 1  # for the node's other ranks to come to a standstill too
 
 class NodeWatch:
     def __init__(self, live: Collection[WorkerProcess], children: processes.Children) -> None:
-        """`live` is the set of running workers, which the caller keeps up to date."""
+        """Watch the workers in `live`, a set that the caller keeps up to date."""
         self._live, self._children = live, children
         self._ranks: dict[int, RankWatch] = {}
         self._tasks: set[asyncio.Task[None]] = set()

@@ -69,7 +69,7 @@ class Timed(NamedTuple):
 
 class Timer:
     def __init__(self, coordinator: Coordinator, pace: Pace, first_seconds: float, options: Options) -> None:
-        """`first_seconds` is how long the traced launch took."""
+        """Prepare to time launches. `first_seconds` is how long the traced launch took."""
         self._coordinator, self.pace = coordinator, pace
         self._counting_seconds = options.trace_seconds or _COUNTING_SECONDS
         self._hang_timeout = options.settings.hang_timeout or math.inf
