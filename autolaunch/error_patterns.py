@@ -53,6 +53,8 @@ class ErrorPattern(enum.Enum):
 
     # Mistakes for which autolaunch has a hint.
     OUT_OF_GPU_MEMORY_IN_NCCL = r"(?:Cuda|HIP) failure .*out of memory"
+    # The report of a crash in which no thread was running Python code, as happens only while the interpreter exits.
+    CRASH_AT_EXIT = r'(?s)Fatal Python error(?!.*File ").*<no Python frame>'
     SAME_GPU = r"Duplicate GPU|Multiple Ranks are using the same GPU"  # the second is from NCCL 2.30.3
     NO_SUCH_GPU = r"invalid device ordinal"
     WANTS_HIP_LIST = r"HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES"  # Ray says this

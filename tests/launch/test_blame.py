@@ -65,6 +65,12 @@ meet("done")"""
     assert (attempts, "reason :GPU Hang" in cause) == (["123", "124"], True)
 
 
+@pytest.mark.parametrize(("script", "is_at_exit"), [("atexit.register(os.abort)", True), ("os.abort()", False)])
+def test_a_crash_at_exit_is_called_that(launcher, script, is_at_exit):
+    cause, _ = run(launcher, f"rank or {script}", status=134)
+    assert ("crashed while Python was exiting" in cause) == is_at_exit
+
+
 def test_a_hang_at_exit_is_called_that(launcher):
     cause, _ = run(launcher, "rank or atexit.register(signal.pause)", "--hang-timeout=5", status=125)
     assert re.search(r"rank 0 .* has finished its script and hangs while exiting", cause)

@@ -199,6 +199,11 @@ def _hints(culprit: Exited, exits: Mapping[int, Exited], world_size: int, own_gp
         hints.append(f"All ranks met this error ({world_size:,} of {world_size:,}).")
     if ErrorPattern.OUT_OF_GPU_MEMORY_IN_NCCL.is_in(culprit.text):
         hints.append("The GPU ran out of memory. NCCL needs some of its own, beside what torch has reserved.")
+    if culprit.status < 0 and not culprit.raised and ErrorPattern.CRASH_AT_EXIT.is_in(culprit.text):
+        hints.append(
+            "Its script had already ended, and it crashed while Python was exiting. That often happens if a process "
+            "group is still open, so call torch.distributed.destroy_process_group() at the end of the script."
+        )
     if any(ErrorPattern.SAME_GPU.is_in(other.text) for other in exits.values()):
         hints.append(
             "Two ranks used one GPU. If the script uses cuda:0 or plain .cuda(), add --gpu-visibility own; "
