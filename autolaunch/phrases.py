@@ -37,7 +37,7 @@ def change(before: float, after: float) -> str:
         return f"{min(1 - after / before, 0.99 if after else 1):.0%} less"
     if after < 2 * before:
         return f"{after / before - 1:.0%} more"
-    return f"{figure(after / before)} times" if before else "more"
+    return f"{figure(after / before)} times as long" if before else "more"
 
 
 def ranges(numbers: Iterable[int]) -> str:

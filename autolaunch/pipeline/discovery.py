@@ -116,7 +116,7 @@ async def _join(coordinator: Coordinator, parts: list[Cluster], inputs: Inputs, 
     ratio = inputs.options.oversubscription or DEFAULT_OVERSUBSCRIPTION
     assumed = assume_uplinks(cluster, ratio)
     matters = assumed.switches != cluster.switches and len({node.switch for node in cluster.nodes}) > 1
-    if matters and not (again or inputs.options.measure):
+    if matters and not (again or inputs.options.measure or inputs.options.no_map):
         console.note(f"Uplink rates are unknown, so {ratio:g}:1 oversubscription is assumed (--oversubscription).")
     return assumed
 

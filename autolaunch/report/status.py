@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 import signal
 import time
 from collections.abc import Sequence
@@ -90,7 +91,7 @@ def _headline(job: JobRecord, colour: bool) -> str:
 
 
 def _command(job: JobRecord) -> str:
-    text = " ".join(job.argv)
+    text = shlex.join(job.argv)
     return text if len(text) <= _COMMAND_WIDTH else f"{text[:_COMMAND_WIDTH]}..."
 
 

@@ -44,7 +44,7 @@ def test_each_axis_has_its_degree_its_number_of_groups_and_its_slowest_link():
 def test_times_stand_beside_the_default_orders_and_a_loss_is_shown():
     table = rows(jobs.bridged())
     assert ["tp", "500 ms", "6 s", "92% less", "NVLink of box (300 GB/s)"] in table
-    assert ["dp", "2.4 s", "1.2 s", "2 times", "PCIe of GPU 0 of box (25 GB/s)"] in table
+    assert ["dp", "2.4 s", "1.2 s", "2 times as long", "PCIe of GPU 0 of box (25 GB/s)"] in table
     assert "saving is in tp: its bottleneck moves from the PCIe of GPU 0 of box (25 GB/s) to" in text(jobs.bridged())
 
 

@@ -23,6 +23,10 @@ def test_a_large_table_is_folded_around_those_to_blame():
     ]
 
 
+def test_the_command_is_quoted_as_a_shell_needs_it():
+    assert "train.py --name 'my run'" in status_text(job_of(1, argv=("train.py", "--name", "my run")), False, False)
+
+
 def test_the_text_stays_short_however_many_are_to_blame():
     text = status_text(job_of(16384, slow=tuple(range(0, 16384, 2))), False, False)
     assert len(text.splitlines()) < 30 and max(map(len, text.splitlines())) <= 120

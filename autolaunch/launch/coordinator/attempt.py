@@ -193,7 +193,7 @@ class Attempt:
         yield from self._announce(why)
 
     def _freeze(self) -> Action:
-        """Ask the nodes to freeze a rehearsal's workers before any is killed, so that none runs its `finally` blocks."""
+        """Freeze all of a rehearsal's workers before any is killed, so that none runs its `finally` blocks."""
         return AskNodes(tuple(self.unfinished), messages.Freeze(), messages.Frozen, None)
 
     def on_stop_signal(self, number: int, outcome: Outcome, under_slurm: bool) -> Actions:

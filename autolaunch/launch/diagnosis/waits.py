@@ -206,7 +206,7 @@ class _Job:
         return Wait("unfinished", [], self.waiters, full) if full else None
 
     def unrecorded(self) -> Wait | None:
-        """Explain a wait whose members are not on record: the culprits are the ranks that do not wait, if they are few."""
+        """Explain a wait whose members are not on record, by naming the ranks that do not wait, if they are few."""
         by_kind: dict[str, list[int]] = {}
         for rank, kind in sorted(self._blocked.items()):
             by_kind.setdefault(kind, []).append(rank)

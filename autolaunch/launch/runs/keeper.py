@@ -134,7 +134,7 @@ class Keeper:
                 self._end_time = math.inf
 
     async def _follow_signals(self) -> None:
-        """Decide the run's next step as soon as Slurm ends the job, since workers may use all the time until SIGKILL."""
+        """Decide the run's next step as soon as Slurm ends the job, since workers may save until the SIGKILL."""
         while True:
             await self._coordinator.got_stop_signal.wait()
             self._coordinator.got_stop_signal.clear()

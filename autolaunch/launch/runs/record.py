@@ -105,7 +105,7 @@ class Run(NamedTuple):
 
     @property
     def snapshot(self) -> str:
-        """The directory of the code's copy. It is hidden, so that a search such as glob("**/*.ckpt") stays out of it."""
+        """The path of the code's copy. It is hidden, so that a search such as glob("**/*.ckpt") stays out of it."""
         return os.path.join(self.directory, ".code")
 
     @property
