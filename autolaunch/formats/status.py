@@ -42,6 +42,7 @@ class CauseRecord(NamedTuple):
     rank: int | None = None
     gpu: int | None = None
     ranks: tuple[int, ...] | None = None  # those that a hung job waited for
+    hints: tuple[str, ...] | None = None  # sentences that explain a worker's error, or say what to do
 
     def to_document(self) -> dict[str, Any]:
         """Leave out the keys that do not apply. A rank always comes with its `gpu`, which is null on a CPU."""

@@ -18,6 +18,7 @@ class Cause(NamedTuple):
     ranks: Sequence[int] | None = None  # those that a hung job waited for
     could_not_start: bool = False  # the node is still there
     all_alike: bool = False  # in a hang, every rank had the same stack
+    hints: tuple[str, ...] = ()  # sentences that explain a worker's error, or say what to do
 
     @staticmethod
     def of_hang(text: str, ranks: Sequence[int], workers: Sequence[Worker]) -> Cause:

@@ -71,7 +71,7 @@ def cause_record(outcome: Outcome | None) -> CauseRecord | None:
         return None
     rank, gpu = (cause.worker.rank, cause.worker.gpu) if cause.worker else (None, None)
     ranks = None if cause.ranks is None else tuple(cause.ranks)
-    return CauseRecord(cause.kind, cause.text, cause.node or None, rank, gpu, ranks)
+    return CauseRecord(cause.kind, cause.text, cause.node or None, rank, gpu, ranks, cause.hints or None)
 
 
 def write_own_summary(directory: str, settings: Settings, began: float, outcome: Outcome) -> None:

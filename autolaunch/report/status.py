@@ -170,9 +170,10 @@ def _cause(job: JobRecord) -> list[str]:
         senders = ", as after `autolaunch cancel`, scancel, preemption or a time limit" * bool(job.slurm_job_id)
         return [f"{title}: {'stopped by ' * job.has_ended}{name}{senders * (name == 'SIGTERM')}"]
     what, text = _culprit(job.cause) + _how_it_failed(job, job.cause), printable(job.cause.text)
+    hints = map(plain, job.cause.hints or ())
     if "\n" not in text:
-        return [f"{title}: {plain(what)}{text and ': '}{text}"]
-    return [f"{title}: {plain(what)}", *(f"  {line}" for line in text.split("\n"))]
+        return [f"{title}: {plain(what)}{text and ': '}{text}", *hints]
+    return [f"{title}: {plain(what)}", *(f"  {line}" for line in text.split("\n")), *hints]
 
 
 def _culprit(cause: CauseRecord) -> str:

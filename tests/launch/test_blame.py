@@ -67,8 +67,9 @@ meet("done")"""
 
 @pytest.mark.parametrize(("script", "is_at_exit"), [("atexit.register(os.abort)", True), ("os.abort()", False)])
 def test_a_crash_at_exit_is_called_that(launcher, script, is_at_exit):
-    cause, _ = run(launcher, f"rank or {script}", status=134)
-    assert ("crashed while Python was exiting" in cause) == is_at_exit
+    cause, _ = run(launcher, f"rank or {script}", "--log-dir=logs", status=134)
+    for text in cause, launcher.run("status", "logs").stdout:
+        assert ("crashed while Python was exiting" in text) == is_at_exit
 
 
 def test_a_hang_at_exit_is_called_that(launcher):

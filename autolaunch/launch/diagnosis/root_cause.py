@@ -132,8 +132,9 @@ def find_cause(
     if culprit.text:
         lines += [] if culprit.raised else ["Its last lines on stderr:"]
         lines += [f"  {line}" for line in culprit.text.split("\n")]
-    lines += _others(exits, culprit, losses) + _hints(culprit, exits, len(workers), own_gpu)
-    return Outcome(shell_status(status), "\n".join(lines), Cause("worker", culprit.text, worker.node, worker))
+    hints = _hints(culprit, exits, len(workers), own_gpu)
+    cause = Cause("worker", culprit.text, worker.node, worker, hints=tuple(hints))
+    return Outcome(shell_status(status), "\n".join([*lines, *_others(exits, culprit, losses), *hints]), cause)
 
 
 def _ending(ended: Exited) -> tuple[int, str]:
