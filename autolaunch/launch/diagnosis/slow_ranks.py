@@ -29,6 +29,7 @@ class SlowRanks:
         # For each window, its length, the like ranks' usual share of waiting, and how much less each rank waited.
         self._windows: collections.deque[tuple[float, float, list[float]]] = collections.deque(maxlen=_MOST_WINDOWS)
         stages = layout.degrees.get("pp", 1) if layout else 1
+        self.knows_stages = stages > 1
         self.compares_stages = 1 < stages == world_size
         self._alike: Sequence[Sequence[int]] = [range(world_size)]
         if layout and 1 < stages < world_size:

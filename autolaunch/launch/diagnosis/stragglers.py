@@ -66,6 +66,21 @@ def gpu_slowness(cost: float, rank: int, peer: int, profiles: Mapping[int, RankP
     return bound._replace(detail=f"{bound.detail} {why}")
 
 
+def slow_line(cost: float, rank: int, peer: int, profiles: Mapping[int, RankProfile]) -> str | None:
+    """Return the line that takes most of a slow rank's extra time, if there is one.
+
+    Time inside a collective does not count, because a rank that is there waits for others and holds nobody up.
+    """
+
+    def outside_calls(profile: RankProfile) -> RankProfile:
+        return profile._replace(places=tuple(p._replace(share=p.share - p.share_in_calls) for p in profile.places))
+
+    own, usual = map(outside_calls, _profiles_of(rank, peer, profiles))
+    excess = _excess(own, usual) if usual.places else {}
+    place = max(excess, key=excess.__getitem__, default=None)
+    return place.frame if place and excess[place] > max(cost / 2, LEAST_COST) else None
+
+
 def _profiles_of(rank: int, peer: int, profiles: Mapping[int, RankProfile]) -> list[RankProfile]:
     """Return the profiles of a rank and of its peer. One that could not be taken is empty."""
     return [profiles.get(r) or RankProfile(r, (), 0) for r in (rank, peer)]
@@ -94,6 +109,8 @@ class Stragglers:
         self._cleared: dict[int, tuple[float, float]] = {}  # by rank: until when, and for how long
         self._symptoms: dict[int, Sequence[str]] = {}
         self._places: dict[int, str] = {}  # by rank, a sentence on where its extra time goes
+        self._is_looking = False  # for the line of a rank that has just been found slow
+        self._has_unknown_stages = False  # the job is a pipeline, but its layout does not say so
         self.named: dict[int, float] = {}  # the costs of all ranks that were ever called slow
 
     @property
@@ -126,7 +143,7 @@ class Stragglers:
         while peer is not None and len(found) < 2:
             before = progress.collectives.get(rank)
             profiles, loads = await asyncio.gather(
-                self._questions.profiles((rank, peer), _MEASURING_SECONDS),
+                self._profiles(rank, peer),
                 self._questions.loads((rank, peer), _MEASURING_SECONDS),
             )
             slowness = cpu_slowness(hint, rank, peer, profiles, loads)
@@ -160,24 +177,30 @@ class Stragglers:
     async def _tell_news(self) -> None:
         slow = self.slow
         new = {rank: slowness for rank, slowness in slow.items() if rank not in self.named}
+        self._is_looking = bool(new)
         for rank in list(new)[:_MOST_NAMED]:
             self._symptoms[rank] = await self._questions.symptoms([rank])
         self.named |= {rank: slowness.cost for rank, slowness in slow.items()}
         if new:
             if not new[worst := max(new, key=lambda rank: new[rank].cost)].detail:
                 await self._find_place(worst, new[worst].cost)
+            self._is_looking = False
             self._announce(self.describe(new))
 
     async def _find_place(self, rank: int, cost: float) -> None:
         """Note the line at which a slow rank spends its extra time, if one line explains most of it."""
         if (peer := self._progress.slow.typical_peer(rank)) is None:
             return
+        line = slow_line(cost, rank, peer, await self._profiles(rank, peer))
+        if line and not self._has_unknown_stages:  # a peer in another stage runs other lines anyway
+            self._places[rank] = f"Compared with rank {peer}, its extra time goes to {printable(line)}."
+
+    async def _profiles(self, rank: int, peer: int) -> Mapping[int, RankProfile]:
+        """Profile a rank and its peer, and note if that shows the job to be a pipeline."""
         profiles = await self._questions.profiles((rank, peer), _MEASURING_SECONDS)
-        own, usual = _profiles_of(rank, peer, profiles)
-        excess = _excess(own, usual) if usual.places else {}
-        for place in sorted(excess, key=excess.__getitem__)[-1:]:
-            if excess[place] > max(cost / 2, LEAST_COST):
-                self._places[rank] = f"Compared with rank {peer}, its extra time goes to {printable(place.frame)}."
+        if not self._progress.slow.knows_stages and any(profile.is_in_pipeline for profile in profiles.values()):
+            self._has_unknown_stages = True
+        return profiles
 
     def describe(self, slow: Mapping[int, Slowness]) -> str:
         many, cost = len(slow) > 1, max(slowness.cost for slowness in slow.values())
@@ -191,6 +214,15 @@ class Stragglers:
             lines += self._symptoms.get(rank, ())
         if self._progress.slow.compares_stages:
             lines.append("Each rank is a pipeline stage, so a slow one may simply have more work than the others.")
-        if not any(slow[rank].detail or rank in self._places for rank in slow):
-            lines.append("To find its line, repeat `autolaunch status --stacks` until the others are in a collective.")
+        if self._has_unknown_stages:
+            lines.append(
+                "The job looks like a pipeline, so this may only be a stage with more work than the others. "
+                "State the layout with --parallel, and ranks are compared within their stage."
+            )
+        elif not any(slow[rank].detail or rank in self._places for rank in slow):
+            lines.append(
+                "autolaunch is looking for its line. Ask again in ten seconds."
+                if self._is_looking
+                else "To find its line, repeat `autolaunch status --stacks` until the others are in a collective."
+            )
         return "\n".join(lines)

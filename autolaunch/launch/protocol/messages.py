@@ -185,12 +185,14 @@ class Place(NamedTuple):
     frame: str
     share: float  # of the main thread's time
     is_cpus: bool  # the thread sleeps or reads there, so it is surely not waiting for its GPU
+    share_in_calls: float = 0  # the part of `share` that the thread spends inside calls of torch.distributed
 
 
 class RankProfile(NamedTuple):
     rank: int
     places: tuple[Place, ...]
     gil_share: float
+    is_in_pipeline: bool = False  # it was seen in a pipeline's schedule, or in a send or a receive
 
 
 class Profiles(NamedTuple):

@@ -1,3 +1,4 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,14 @@ import pytest
 from autolaunch.formats.layout import Layout
 from autolaunch.formats.mapping import Worker
 from autolaunch.launch.diagnosis.slow_ranks import SlowRanks
-from autolaunch.launch.diagnosis.stragglers import Slowness, Stragglers, cpu_slowness, gpu_slowness, low_clocks
+from autolaunch.launch.diagnosis.stragglers import (
+    Slowness,
+    Stragglers,
+    cpu_slowness,
+    gpu_slowness,
+    low_clocks,
+    slow_line,
+)
 from autolaunch.launch.protocol.messages import GpuLoad, Place, RankProfile
 
 USUAL = RankProfile(0, (Place("loss.item()", 0.95, False),), 0.05)
@@ -59,3 +67,36 @@ def test_the_finding_points_to_the_stacks_and_to_stages_only_in_a_pipeline(layou
     text = Stragglers(workers, SimpleNamespace(slow=SlowRanks(2, layout)), None, print).describe({1: Slowness(0.5)})
     assert "autolaunch status --stacks" in text
     assert ("pipeline" in text) == is_pipeline
+
+
+def test_a_collective_is_never_a_slow_ranks_line():
+    waits = RankProfile(1, (Place("all_reduce", 0.5, False, 0.5), Place("loss.item()", 0.5, False)), 0)
+    assert slow_line(0.2, 1, 0, {0: USUAL, 1: waits}) is None
+    assert slow_line(0.2, 1, 0, {0: USUAL, 1: SLEEPS}) == "load_batch"
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_in_pipeline", "is_in_doubt"),
+    [(None, True, True), (None, False, False), (Layout({"dp": 2, "pp": 2}), True, False)],
+)
+def test_a_pipeline_of_unknown_layout_gets_a_caveat_in_place_of_a_line(layout, is_in_pipeline, is_in_doubt):
+    async def announcement():
+        async def profiles(ranks, seconds):
+            assert "Ask again" in stragglers.describe(stragglers.slow)
+            return {ranks[0]: SLEEPS._replace(is_in_pipeline=is_in_pipeline), ranks[1]: USUAL}
+
+        async def symptoms(ranks):
+            return []
+
+        said, slow = asyncio.Queue(), SlowRanks(4, layout)
+        slow.costs = {1: 0.2}
+        progress = SimpleNamespace(slow=slow, interval=0)
+        workers = [Worker(rank, "n1", None, rank, None) for rank in range(4)]
+        questions = SimpleNamespace(profiles=profiles, symptoms=symptoms)
+        stragglers = Stragglers(workers, progress, questions, said.put_nowait)
+        following, first = asyncio.ensure_future(stragglers.follow()), asyncio.ensure_future(said.get())
+        (done, *_), _ = await asyncio.wait([following, first], return_when=asyncio.FIRST_COMPLETED)
+        return done.result()
+
+    text = asyncio.run(announcement())
+    assert ("--parallel" in text, "load_batch" in text) == (is_in_doubt, not is_in_doubt)

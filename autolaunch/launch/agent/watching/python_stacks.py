@@ -24,6 +24,8 @@ _MOST_FRAMES, _MOST_PLACES, _MOST_CHILDREN = 24, 20, 32
 _SAMPLES_PER_SECOND = 50  # py-spy spaces them unevenly, so they cannot keep time with a training loop
 _CALLS = re.compile(r"torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py$")
 _WAITS = re.compile(r"\bwait(_tensor)?\(")  # with no frame above it, such a line is in torch's Work.wait
+_PIPELINE = re.compile(r"torch/distributed/pipelining/|/pipeline_parallel/|deepspeed/runtime/pipe/")
+_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
 _ON_THE_CPU = re.compile(r"torch/utils/data/|/lib/python[\d.t]+/(?!site-packages|dist-packages)")
 
 
@@ -91,16 +93,22 @@ def profile(rank: int, pid: int, seconds: int) -> RankProfile:
     """Return the places where a process's main thread spends most of its time."""
     stacks = _record(pid, seconds, "--idle")
     counts: collections.Counter[tuple[str, bool]] = collections.Counter()
+    in_calls: collections.Counter[tuple[str, bool]] = collections.Counter()
+    is_in_pipeline = False
     for frames, samples in stacks.items():
         is_cpus = bool(_ON_THE_CPU.search(frames[0].file)) or "sleep(" in _source(pid, frames[0])
         # The script's own line says more than the library's that it has called.
-        shown = next((frame for frame in frames if "/lib/python" not in frame.file), frames[0])
-        counts[frame_text(*shown), is_cpus] += samples
+        shown = frame_text(*next((frame for frame in frames if "/lib/python" not in frame.file), frames[0]))
+        call = _blocked_in(pid, frames)
+        counts[shown, is_cpus] += samples
+        in_calls[shown, is_cpus] += samples if call else 0
+        is_in_pipeline |= call in _POINT_TO_POINT or any(_PIPELINE.search(frame.file) for frame in frames)
     places = tuple(
-        Place(frame, samples / stacks.total(), is_cpus)
+        Place(frame, samples / stacks.total(), is_cpus, in_calls[frame, is_cpus] / stacks.total())
         for (frame, is_cpus), samples in counts.most_common(_MOST_PLACES)
     )
-    return RankProfile(rank, places, _record(pid, seconds, "--gil").total() / (seconds * _SAMPLES_PER_SECOND))
+    gil_share = _record(pid, seconds, "--gil").total() / (seconds * _SAMPLES_PER_SECOND)
+    return RankProfile(rank, places, gil_share, is_in_pipeline)
 
 
 def _dump(pid: int) -> list[Any]:
