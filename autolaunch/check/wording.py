@@ -34,11 +34,11 @@ def summary(cluster: Cluster, survey: Survey) -> list[str]:
     ]
     ramps = {"GPUs": survey.gpu_ramp, "nodes": survey.ramp}
     if known := [f"{ramp:.1f} between {ends}" for ends, ramp in ramps.items() if ramp is not None]:
-        lines.append(f"Ramp (how much mid-sized messages lose; 0 is best): {', '.join(known)}")
+        lines.append(f"Extra delay of mid-sized messages (the ramp; 0 is none): {', '.join(known)}")
     if survey.rails and survey.latency_us:
         rate = _in_both_units(median(rail.usual_gbit_s for rail in survey.rails))
         each = " per rail" if any(rail.local_rank for rail in survey.rails) else ""
-        lines += [f"Between nodes: {rate}{each}, {survey.latency_us:.3g} us", *_network(cluster, survey)]
+        lines += [f"Between nodes, at best: {rate}{each}, {survey.latency_us:.3g} us", *_network(cluster, survey)]
     return lines
 
 

@@ -145,7 +145,8 @@ class Rounds:
         elif (standing := self._standing(leader)) == "won":
             verdict = (
                 f"Measured: a {unit} takes {duration(best.seconds)} in the {leader} order, against "
-                f"{duration(default.seconds)} in the default order ({change(default.seconds, best.seconds)})."
+                f"{duration(default.seconds)} in the default order ({change(default.seconds, best.seconds)}). "
+                f"So few {unit}s give only a rough size of the gain."
             )
             payback = math.ceil(seconds / (default.seconds - best.seconds))
             return trial._replace(chosen=leader, verdict=verdict, payback_steps=payback)
