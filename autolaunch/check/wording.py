@@ -33,8 +33,8 @@ def summary(cluster: Cluster, survey: Survey) -> list[str]:
         for kind, rate in sorted(survey.gpu_links.items())
     ]
     ramps = {"GPUs": survey.gpu_ramp, "nodes": survey.ramp}
-    if known := [f"{ramp:.1f} between {ends}" for ends, ramp in ramps.items() if ramp is not None]:
-        lines.append(f"Extra delay of mid-sized messages (the ramp; 0 is none): {', '.join(known)}")
+    if felt := [f"{ramp:.1f} between {ends}" for ends, ramp in ramps.items() if ramp and round(ramp, 1)]:
+        lines.append(f"Mid-sized messages fall short of the full rate. The cost model's ramp is {', '.join(felt)}.")
     if survey.rails and survey.latency_us:
         rate = _in_both_units(median(rail.usual_gbit_s for rail in survey.rails))
         each = " per rail" if any(rail.local_rank for rail in survey.rails) else ""
@@ -120,7 +120,7 @@ def _switches(cluster: Cluster, survey: Survey) -> Iterator[str]:
     for position, switch in enumerate(survey.switches):
         children.setdefault(switch.parent, []).append(position)
     leaves = count(sum(bool(switch.nodes) for switch in survey.switches), "leaf switch", "leaf switches")
-    yield f"{leaves}, {'inferred' if has_inferred(survey) else 'as reported'}:"
+    yield f"{leaves}, {'inferred' if has_inferred(survey) else 'as the cluster lists them'}, with the measured rates:"
 
     def walk(position: int, depth: int) -> Iterator[str]:
         name = names[position]

@@ -169,5 +169,5 @@ def test_over_ssh_a_reported_tree_gets_its_uplinks_measured(lab, launcher, no_to
     )
     arguments = ["--hosts=n[1-4]", f"--ssh-args={lab.ssh_arguments()}", "--cluster=topology.conf"]
     done = launcher.run("autolaunch", "--measure", "--dry-run", *arguments, program=lab.on(), env=no_torch)
-    assert "2 leaf switches, as reported" in done.stderr
+    assert "2 leaf switches, as the cluster lists them" in done.stderr
     assert re.search(r"a: n\[1,3\], uplink \d+ Mbit/s", done.stderr), done.stderr

@@ -82,7 +82,7 @@ def test_latencies_and_ramps_reach_the_file_and_the_summary():
     node = cluster_from_json(json.loads(dump_cluster(measured)), "file").nodes[0]
     assert (node.latency_us, node.ramp) == (pytest.approx(10.5, abs=0.5), 2.35)
     assert {link.ramp for link in node.measured_links} == {0}
-    assert "0 is best): 0.0 between GPUs, 2.3 between nodes" in "".join(wording.summary(gpu_cluster(), survey))
+    assert "The cost model's ramp is 2.3 between nodes." in "".join(wording.summary(gpu_cluster(), survey))
 
 
 def test_one_slow_nic_is_named_and_only_it_is_lowered():

@@ -69,7 +69,7 @@ async def _survey(coordinator: Coordinator, cluster: Cluster, options: Options) 
     if len(cluster.nodes) == 1 and wanted.kinds[0].workers == 1:
         console.note("There is no link to measure: that takes two GPUs or two nodes.")
         return cluster, []
-    console.note(f"measuring for at most {wanted.seconds:g} s, once the workers have started")
+    console.note(f"measuring for at most {wanted.seconds:g} s, plus the time to start autolaunch's measuring program")
     # The program keeps to its budget by itself; this limit is for a rank 0 that hangs.
     limit = 3 * JOIN_SECONDS + 2 * wanted.seconds
     job = Job(read_job(()), SizeRequest(), "check", granted_cpus={})
