@@ -18,6 +18,8 @@ LEAST_GAIN = 0.02
 WORTHWHILE_GAIN = 0.1  # a trial that could have missed a gain of this size is inconclusive
 CLEAR_FACTOR = 1.5  # one launch of each may settle a difference of this factor
 _UNSETTLED = 1.25  # an early step that is this much slower than the late ones is still warming up
+_STALL = 3  # a late step that takes this many times the usual says nothing about the noise
+_WARM_UP_SIGMAS, _OUTLIER_SIGMAS = 3, 4  # how far beyond the other steps' spread a step must be to be left out
 _BATCHES = 6  # of collectives
 _FEWEST_COLLECTIVES = 2 * _BATCHES
 _STUDENT_T = {2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36}  # for 95%, by degrees of freedom
@@ -85,17 +87,20 @@ def _rates(ticks: Sequence[Tick]) -> list[float]:
 def estimate(times: Sequence[float]) -> Estimate | None:
     """Estimate the time of a step, or return None if there are too few times.
 
-    It is a mean, since a median would hide a cost that comes every third step. Warm-up is left out, and so is the
-    longest time, which may be a stall such as a checkpoint.
+    It is a mean, since a median would hide a cost that comes every third step. Slow steps at the start are left out as
+    warm-up, and so is the longest step, which may be a checkpoint. But a step is left out only if it stands clear of
+    the noise, or a noisy placement would look faster than it is.
     """
     if len(times) < FEWEST_TIMES:
         return None
-    late, warm_up = median(times[len(times) // 2 :]), 0
-    while len(times) - warm_up > FEWEST_TIMES and times[warm_up] > _UNSETTLED * late:
+    usual = median(late := times[len(times) // 2 :])
+    spread = stdev(seconds for seconds in late if seconds <= _STALL * usual)
+    settled, warm_up = max(_UNSETTLED * usual, usual + _WARM_UP_SIGMAS * spread), 0
+    while len(times) - warm_up > FEWEST_TIMES and times[warm_up] > settled:
         warm_up += 1
-    kept = sorted(times[warm_up:])
-    if len(kept) > FEWEST_TIMES + 1:
-        kept.pop()
+    *kept, longest = sorted(times[warm_up:])
+    if len(kept) <= FEWEST_TIMES or longest <= fmean(kept) + _OUTLIER_SIGMAS * stdev(kept):
+        kept.append(longest)
     error = stdev(kept) / math.sqrt(len(kept))
     return Estimate(fmean(kept), _STUDENT_T.get(len(kept) - 1, 2.3) * error, 1, warm_up)
 

@@ -25,7 +25,8 @@ def test_steps_are_the_slowest_ranks_after_warm_up_whatever_its_clock_says():
     [
         ([30, 20, 5, 1, 1, 1, 1, 1, 1, 1], 1),  # it compiles again
         ([1, 1, 1, 1, 1, 1, 1, 60, 1, 1], 1),  # a checkpoint
-        ([1, 1, 10, 1, 1, 10, 1, 1, 10, 1], 3),  # every third step communicates more, which a median would miss
+        ([30, 20, 1, 1, 1, 1, 1, 60, 1, 1], 1),  # both
+        ([1, 1, 10, 1, 1, 10, 1, 1, 10, 1], 3.7),  # every third step communicates more, which a median would miss
     ],
 )
 def test_an_estimate_leaves_out_what_does_not_recur(times, seconds):
@@ -84,7 +85,14 @@ def test_standing(challenger, default, traced, expected):
 def test_the_uncertainty_covers_the_true_time():
     draw = random.Random(0).gauss
     estimates = [timing.estimate([draw(1, 0.05) for _ in range(10)]) for _ in range(500)]
-    assert sum(estimate.low < 1 < estimate.high for estimate in estimates) > 0.8 * 500
+    assert sum(estimate.low < 1 < estimate.high for estimate in estimates) > 0.9 * 500
+
+
+def test_noisy_steps_are_not_timed_too_short():
+    draw = random.Random(0).lognormvariate
+    launches = [[draw(0, 0.35) for _ in range(10)] for _ in range(500)]
+    timed = sum(timing.estimate(times).seconds for times in launches)
+    assert timed == pytest.approx(sum(map(sum, launches)) / 10, rel=0.04)
 
 
 def test_launches_that_differ_widen_the_uncertainty():
