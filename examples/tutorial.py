@@ -4,6 +4,7 @@ It needs PyTorch but no GPU, and it runs under torchrun too. docs/tutorial.md us
 """
 
 import argparse
+import atexit
 import os
 import time
 
@@ -17,6 +18,7 @@ parser.add_argument("--fault", choices=["crash", "hang", "slow"], help="what hap
 args = parser.parse_args()
 
 dist.init_process_group("gloo")
+atexit.register(dist.destroy_process_group)  # also after an exception, or gloo can crash while Python exits
 rank = dist.get_rank()
 is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 fault = args.fault if rank == 1 and is_first_attempt else None
@@ -51,4 +53,3 @@ for step in range(steps_done + 1, args.steps + 1):
             # A crash in the middle of a save must not damage the last checkpoint.
             torch.save((weights, step), f"{args.checkpoint}.new")
             os.replace(f"{args.checkpoint}.new", args.checkpoint)
-dist.destroy_process_group()

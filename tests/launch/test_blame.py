@@ -72,6 +72,11 @@ def test_a_crash_at_exit_is_called_that(launcher, script, is_at_exit):
         assert ("crashed while Python was exiting" in text) == is_at_exit
 
 
+def test_an_exception_is_named_before_the_crash_at_exit_that_follows_it(launcher):
+    cause, _ = run(launcher, "if not rank:\n    atexit.register(os.abort)\n    raise KeyError('shard')", status=134)
+    assert "raised an exception, and then was killed by SIGABRT" in cause and "KeyError: 'shard'" in cause
+
+
 def test_a_hang_at_exit_is_called_that(launcher):
     cause, _ = run(launcher, "rank or atexit.register(signal.pause)", "--hang-timeout=5", status=125)
     assert re.search(r"rank 0 .* has finished its script and hangs while exiting", cause)

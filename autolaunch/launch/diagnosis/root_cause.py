@@ -140,7 +140,9 @@ def find_cause(
 def _ending(ended: Exited) -> tuple[int, str]:
     """Return the status that a failed worker would have had without autolaunch's signal, and the words for it."""
     status = 1 if ended.stopped and ended.raised else ended.status
-    return status, "raised an exception" if status != ended.status else describe_exit(status)
+    if status != ended.status:
+        return status, "raised an exception"
+    return status, "raised an exception, and then " * (ended.raised and status < 0) + describe_exit(status)
 
 
 def _awaited(
