@@ -200,7 +200,7 @@ def _exit(status: int) -> str:
 def _findings(job: JobRecord) -> list[str]:
     if job.findings:
         return [printable(finding[:1].upper() + finding[1:]) for finding in job.findings]
-    cost = f", which cost up to {max(job.slow_cost.values()):.0%} of the job's time" if job.slow_cost else ""
+    cost = f", which cost about {max(job.slow_cost.values()):.0%} of the job's time" if job.slow_cost else ""
     named = ("Hung", job.hung, ""), ("Slow", job.slow, cost)
     return [f"{what}: rank{'s' * (len(ranks) > 1)} {_short(ranges(ranks))}{end}" for what, ranks, end in named if ranks]
 

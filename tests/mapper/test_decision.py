@@ -55,7 +55,7 @@ def test_random_jobs_are_never_worse(number):
     ]
     cluster = assume_uplinks(Cluster(tuple(slowed), tuple(switches)), random_cases.pick(dice, [2, 4, 8]))
     rules = Constraints(pin_rank_zero=bool(number & 1), effort=0.1)
-    whole, split = (map_ranks(cluster, case.traffic, replace(rules, split_nodes=flag)) for flag in (False, True))
+    whole, split = (map_ranks(cluster, case.traffic, rules._replace(split_nodes=flag)) for flag in (False, True))
 
     share = 1 / 0.99 if TIE_NOTE in whole.notes else 0.99
     assert whole.slots == whole.default_slots or whole.mapped.seconds <= share * whole.default.seconds * ROUNDING

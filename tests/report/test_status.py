@@ -29,7 +29,7 @@ def test_the_command_is_quoted_as_a_shell_needs_it():
 
 def test_a_stragglers_cost_outlasts_the_finding():
     text = status_text(job_of(4, slow=(2,), slow_cost={"2": 0.48}), False, False)
-    assert "Slow: rank 2, which cost up to 48% of the job's time" in text
+    assert "Slow: rank 2, which cost about 48% of the job's time" in text
 
 
 def test_the_text_stays_short_however_many_are_to_blame():
