@@ -146,7 +146,7 @@ class Rounds:
             verdict = (
                 f"Measured: a {unit} takes {duration(best.seconds)} in the {leader} order, against "
                 f"{duration(default.seconds)} in the default order ({change(default.seconds, best.seconds)}). "
-                f"So few {unit}s give only a rough size of the gain, and a longer run can fall outside the +/- below."
+                f"So few {unit}s give only a rough size of the gain, and another launch can fall outside the +/- below."
             )
             payback = math.ceil(seconds / (default.seconds - best.seconds))
             return trial._replace(chosen=leader, verdict=verdict, payback_steps=payback)
