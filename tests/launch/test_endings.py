@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import termios
 
 import psutil
@@ -88,6 +89,15 @@ def test_the_summary_is_true_when_everything_is_killed(launcher, warned, status,
     assert said() == expected
 
 
+def test_the_question_about_killwait_outlasts_the_sigterm_that_prompts_it(launcher):
+    scontrol = launcher.directory / "scontrol"
+    scontrol.write_text("#!/bin/sh\nkill -TERM $$\necho JobState=COMPLETING\necho KillWait = 5 sec\n")
+    scontrol.chmod(0o755)
+    code = "from autolaunch.launch.slurm.scontrol import next_kill; print(*next_kill('7'))"
+    done = launcher.run(program=[sys.executable, "-c", code], env={"PATH": str(launcher.directory)})
+    assert done.stdout.split() == ["5.0", "True"]
+
+
 @pytest.mark.lab
 @pytest.mark.alone  # Slurm has two seconds to answer
 @pytest.mark.parametrize(("header", "line"), [("-N2", "exec autolaunch"), ("-N1", "exec autolaunch --standalone")])
@@ -96,7 +106,7 @@ def test_a_checkpoint_that_outlasts_killwait(lab, launcher, header, line):
     job.expect("READY", int(header[2]))
     lab.control("exec", "scancel", *["--full"] * ("standalone" in line), job.id)
     job.finish()
-    assert "workers have 5 s to exit. That is Slurm's KillWait" in job.output
+    assert "workers have 5 s to exit. That is Slurm's KillWait" in job.output, job.output
     assert [summary["status"] for summary in summaries(launcher)] == [143]
     assert [path.name for path in (launcher.directory / "tmpdir").glob("*/*")] == ["summary.json"]
 

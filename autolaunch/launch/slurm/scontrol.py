@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import signal
 import subprocess
 import time
 from typing import NamedTuple
@@ -71,6 +72,8 @@ class SlurmKill(NamedTuple):
 
 def next_kill(job_id: str) -> SlurmKill:
     """Ask Slurm when it will kill the job. Call this in a child process."""
+    # Slurm signals the job's steps one after another, so its SIGTERM may reach this one while scontrol runs.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.environ["SLURM_TIME_FORMAT"] = "%s"
     record = own_record(scontrol("show", "job", job_id), job_id)
     return read_kill(record, scontrol("show", "config"), time.time())
