@@ -108,7 +108,9 @@ def test_a_checkpoint_that_outlasts_killwait(lab, launcher, header, line):
     job.finish()
     assert "workers have 5 s to exit. That is Slurm's KillWait" in job.output, job.output
     assert [summary["status"] for summary in summaries(launcher)] == [143]
-    assert [path.name for path in (launcher.directory / "tmpdir").glob("*/*")] == ["summary.json"]
+    # Slurm's SIGKILL can fall into the last rewrite of the summary, whose temporary file then stays beside it.
+    left = [path for path in (launcher.directory / "tmpdir").glob("*/*") if not path.match(".autolaunch-*.tmp")]
+    assert [path.name for path in left] == ["summary.json"]
 
 
 @pytest.mark.lab
