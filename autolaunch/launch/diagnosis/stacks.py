@@ -42,8 +42,9 @@ def describe_stacks(
     for rank, stack in sorted(stacks.items()):
         groups.setdefault(stack, []).append(rank)
     odd = odd_ranks(groups) if name_odd else []
-    # The odd and the slow ones come last, where the eye lands, and so are never left out.
-    notable = {*odd, *slow}
+    # The odd and the slow ones come last, where the eye lands. Stacks are left out from the front.
+    slow = set(slow)
+    notable = slow.union(odd)
     ordered = sorted(groups.items(), key=lambda group: (not notable.isdisjoint(group[1]), -len(group[1])))
     lines = [f"({len(ordered) - _MOST_GROUPS} more stacks are left out)"] if len(ordered) > _MOST_GROUPS else []
     for stack, ranks in ordered[:1] + ordered[1:][1 - _MOST_GROUPS :]:
