@@ -61,9 +61,14 @@ def test_one_process_serves_an_empty_store_to_each_attempt_on_the_same_port(laun
 
 
 def test_a_job_that_has_its_groups_outlives_the_stores_process(launcher):
-    script = (
-        "import torch.distributed as dist\ndist.init_process_group('gloo')\nprint('READY'); input(); dist.barrier()"
-    )
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("READY")
+        input()
+        dist.barrier()
+        dist.destroy_process_group()
+    """
     job = launcher.start(launcher.script(script))
     job.expect("READY")
     (store,) = [p for p in psutil.Process(job.pid).children(recursive=True) if "store_host.py" in p.cmdline()[1]]
@@ -86,6 +91,7 @@ dist.barrier()
 port = int(os.environ["MASTER_PORT"])
 print("RESULT", *[c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port])
 dist.barrier()
+dist.destroy_process_group()
 """
 
 

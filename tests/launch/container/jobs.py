@@ -36,8 +36,9 @@ while True: signal.pause()
 
 # The first attempt fails on rank 1, and the second ends well.
 TRAINER = """
-import os, sys, torch, torch.distributed as dist
+import atexit, os, sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
+atexit.register(dist.destroy_process_group)  # also after the exception, or gloo can crash while Python exits
 weights = torch.zeros(1, requires_grad=True)
 optimizer = torch.optim.SGD([weights], lr=0.1)
 for step in range(8):
@@ -48,5 +49,4 @@ if is_real and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_CO
     raise ValueError("bad shard")
 dist.barrier()
 os.write(1, f"SUM {total.item()} {sys.executable}\\n".encode())
-dist.destroy_process_group()
 """

@@ -4,6 +4,7 @@ The file `orders` may also hold a rank and what it is to do: be slow, hang, hold
 or exit. Unless it holds "quiet", the job prints all the time, also while it waits.
 """
 
+import atexit
 import ctypes
 import datetime
 import os
@@ -23,6 +24,7 @@ import torch.distributed as dist  # noqa: E402
 kind, seconds = sys.argv[1], float(sys.argv[2])
 timeout = datetime.timedelta(seconds=float(os.environ.get("TIMEOUT", "1800")))
 dist.init_process_group("gloo")
+atexit.register(dist.destroy_process_group)  # also after an early exit, or gloo can crash while Python exits
 rank, orders, data = dist.get_rank(), Path("orders"), torch.ones(4, 16)
 
 
@@ -95,4 +97,3 @@ for step in range(10**9):
         dist.all_reduce(ending := torch.tensor(float("end" in orders.read_text())))
         if ending:
             break
-dist.destroy_process_group()
