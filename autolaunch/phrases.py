@@ -82,3 +82,8 @@ def rank_list(ranks: Iterable[int]) -> str:
 def whereabouts(worker: Worker) -> str:
     gpu = "" if worker.gpu is None else f", GPU {worker.gpu}"
     return f"rank {worker.rank} (node {worker.node}{gpu}, local rank {worker.local_rank})"
+
+
+def share_of_time(share: float, is_upper_bound: bool) -> str:
+    """Return what a slow rank costs, as in `about 20% of the job's time`."""
+    return f"{'up to' if is_upper_bound else 'about'} {share:.0%} of the job's time"

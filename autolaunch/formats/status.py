@@ -27,7 +27,7 @@ EndedBy = Literal[
     "exit",
 ]
 
-_ONLY_IN_SUMMARY = ("slow_cost", "bad_nodes", "exclude", "attempts", "node_tests")
+_ONLY_IN_SUMMARY = ("slow_cost", "slow_cost_is_upper_bound", "bad_nodes", "exclude", "attempts", "node_tests")
 _ONLY_IN_STATUS = (
     *("state", "updated", "notes", "slurm_job_id", "coordinator", "log_directory"),
     *("attempt", "ranks", "collectives_per_second", "hung", "findings", "stacks"),
@@ -157,6 +157,7 @@ class JobRecord(NamedTuple):
     stacks: Stacks | None = None
     trial: Trial | None = None
     slow_cost: dict[str, float] = {}  # noqa: RUF012 - by rank, for every rank that was ever called slow
+    slow_cost_is_upper_bound: bool = False  # for at least one of them
     bad_nodes: tuple[BadNodeRecord, ...] = ()
     exclude: str | None = None  # the flag that leaves the bad nodes out
     attempts: tuple[AttemptRecord, ...] = ()

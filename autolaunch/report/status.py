@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from autolaunch.console import printable
 from autolaunch.formats.status import CauseRecord, JobRecord, RankStatus
-from autolaunch.phrases import count, duration, figure, hosts, ranges
+from autolaunch.phrases import count, duration, figure, hosts, ranges, share_of_time
 from autolaunch.report.terminal import BOLD, GREEN, RED, YELLOW, paint, plain, table
 from autolaunch.report.trial import trial_lines
 
@@ -200,7 +200,8 @@ def _exit(status: int) -> str:
 def _findings(job: JobRecord) -> list[str]:
     if job.findings:
         return [printable(finding[:1].upper() + finding[1:]) for finding in job.findings]
-    cost = f", which cost about {max(job.slow_cost.values()):.0%} of the job's time" if job.slow_cost else ""
+    share = max(job.slow_cost.values(), default=None)
+    cost = "" if share is None else f", which cost {share_of_time(share, job.slow_cost_is_upper_bound)}"
     named = ("Hung", job.hung, ""), ("Slow", job.slow, cost)
     return [f"{what}: rank{'s' * (len(ranks) > 1)} {_short(ranges(ranks))}{end}" for what, ranks, end in named if ranks]
 

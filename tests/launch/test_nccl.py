@@ -120,7 +120,8 @@ def test_no_event_is_queried_during_a_long_graph_capture_even_for_status(launche
 def test_a_gpu_whose_clock_is_held_back_is_named(launcher):
     clocks = {"every_gpu": {"clock.1": 1980, "max_clock.1": 1980}, "gpus": {1: {"clock.1": 990, "clock_reasons": 32}}}
     job = launcher.start(JOB, *FOR_EVER, env=cuda_node(launcher.directory, 2, **clocks))
-    assert job.expect(r"(rank \d) .* is slow: .*\n.* at 50% of the others' clock.*\n.* slowed by heat") == ["rank 1"]
+    finding = r"(rank \d) .* is slow: .* up to 50%.*\n.* at 50% of the others' clock.*\n.* slowed by heat"
+    assert job.expect(finding) == ["rank 1"]
 
 
 def test_a_traced_job_restarts_warm_after_a_cuda_error(launcher):

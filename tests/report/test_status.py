@@ -27,9 +27,10 @@ def test_the_command_is_quoted_as_a_shell_needs_it():
     assert "train.py --name 'my run'" in status_text(job_of(1, argv=("train.py", "--name", "my run")), False, False)
 
 
-def test_a_stragglers_cost_outlasts_the_finding():
-    text = status_text(job_of(4, slow=(2,), slow_cost={"2": 0.48}), False, False)
-    assert "Slow: rank 2, which cost about 48% of the job's time" in text
+@pytest.mark.parametrize(("is_upper_bound", "word"), [(False, "about"), (True, "up to")])
+def test_a_stragglers_cost_outlasts_the_finding(is_upper_bound, word):
+    job = job_of(4, slow=(2,), slow_cost={"2": 0.48}, slow_cost_is_upper_bound=is_upper_bound)
+    assert f"Slow: rank 2, which cost {word} 48% of the job's time" in status_text(job, False, False)
 
 
 def test_the_text_stays_short_however_many_are_to_blame():

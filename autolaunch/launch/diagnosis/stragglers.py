@@ -12,7 +12,7 @@ from autolaunch.launch.diagnosis.progress import Progress
 from autolaunch.launch.diagnosis.questions import Questions
 from autolaunch.launch.diagnosis.slow_ranks import LEAST_COST
 from autolaunch.launch.protocol.messages import GpuLoad, Place, RankProfile
-from autolaunch.phrases import rank_list, whereabouts
+from autolaunch.phrases import rank_list, share_of_time, whereabouts
 
 _MOST_NAMED = 4
 _MEASURING_SECONDS = 4
@@ -48,7 +48,7 @@ def cpu_slowness(
         detail = "Its GPU's utilisation cannot be read, so that is an upper bound. The time goes to its CPU"
     place = max(excess, key=lambda place: (place.is_cpus and excess[place] > cost / 2, excess[place]), default=None)
     where = f", mostly at {printable(place.frame)}." if place and excess[place] > cost / 2 else "."
-    return Slowness(cost, detail + where) if cost >= LEAST_COST else None
+    return Slowness(cost, detail + where, None in (busy, usually_busy)) if cost >= LEAST_COST else None
 
 
 def gpu_slowness(cost: float, rank: int, peer: int, profiles: Mapping[int, RankProfile]) -> Slowness | None:
@@ -111,12 +111,15 @@ class Stragglers:
         self._places: dict[int, str] = {}  # by rank, a sentence on where its extra time goes
         self._is_looking = False  # for the line of a rank that has just been found slow
         self._has_unknown_stages = False  # the job is a pipeline, but its layout does not say so
-        self.named: dict[int, float] = {}  # the costs of all ranks that were ever called slow
+        self.named: dict[int, Slowness] = {}  # all ranks that were ever called slow
 
     @property
     def slow(self) -> dict[int, Slowness]:
         """The ranks that are slow now."""
-        return self._by_clock | self._by_waiting
+        slow = self._by_clock | self._by_waiting
+        if self._progress.slow.knows_stages or self._has_unknown_stages:  # its stage may have had idle time to use up
+            return {rank: slowness._replace(is_upper_bound=True) for rank, slowness in slow.items()}
+        return slow
 
     async def follow(self) -> None:
         await asyncio.gather(self._follow_waiting(), self._follow_clocks())
@@ -168,7 +171,7 @@ class Stragglers:
             low = low_clocks(await self._questions.loads(None, 0))
             looks = {rank: looks.get(rank, 0) + 1 for rank in low}
             self._by_clock = {
-                rank: Slowness(1 - share, f"Its GPU runs at {share:.0%} of the others' clock; that bounds the cost.")
+                rank: Slowness(1 - share, f"Its GPU runs at {share:.0%} of the others' clock.", is_upper_bound=True)
                 for rank, share in low.items()
                 if looks[rank] >= _LOW_LOOKS
             }
@@ -180,11 +183,13 @@ class Stragglers:
         self._is_looking = bool(new)
         for rank in list(new)[:_MOST_NAMED]:
             self._symptoms[rank] = await self._questions.symptoms([rank])
-        self.named |= {rank: slowness.cost for rank, slowness in slow.items()}
+        self.named |= slow
         if new:
             if not new[worst := max(new, key=lambda rank: new[rank].cost)].detail:
                 await self._find_place(worst, new[worst].cost)
             self._is_looking = False
+            new |= {rank: slowness for rank, slowness in self.slow.items() if rank in new}  # it may be a pipeline now
+            self.named |= new
             self._announce(self.describe(new))
 
     async def _find_place(self, rank: int, cost: float) -> None:
@@ -206,8 +211,8 @@ class Stragglers:
         many, cost = len(slow) > 1, max(slowness.cost for slowness in slow.values())
         who = rank_list(slow) if len(slow) > _MOST_NAMED else " and ".join(whereabouts(self._workers[r]) for r in slow)
         headline = f"{who} {'are' if many else 'is'} slow"
-        about = "up to" if any(slowness.is_upper_bound for slowness in slow.values()) else "about"
-        lines = [f"{headline}: the others keep waiting, which costs {about} {cost:.0%} of the job's time."]
+        share = share_of_time(cost, any(slowness.is_upper_bound for slowness in slow.values()))
+        lines = [f"{headline}: the others keep waiting, which costs {share}."]
         for rank in list(slow)[:_MOST_NAMED]:
             detail = slow[rank].detail or self._places.get(rank, "")
             lines += [f"Rank {rank}: " * many + detail] * bool(detail)

@@ -14,6 +14,7 @@ from autolaunch.launch.coordinator.attempt import AttemptResult
 from autolaunch.launch.coordinator.job import JobLogic
 from autolaunch.launch.diagnosis.progress import ProgressView
 from autolaunch.launch.diagnosis.stacks import Stack, describe_stacks
+from autolaunch.launch.diagnosis.stragglers import Slowness
 from autolaunch.launch.diagnosis.watch import Watch
 from autolaunch.launch.processes import shell_status
 from autolaunch.launch.settings import Settings
@@ -61,7 +62,7 @@ class Recorder:
 
         self._watch: Watch | None = None  # of the latest attempt, as is the view
         self._view: ProgressView | None = None
-        self._slow_costs: dict[int, float] = {}
+        self._slow: dict[int, Slowness] = {}  # all ranks that were ever called slow
         self._looking: asyncio.Future[Stacks | None] | None = None
 
         self._summary = SummaryFile(directory)
@@ -85,7 +86,7 @@ class Recorder:
         if (states := (job.state, job.attempt.state if job.attempt else None)) != self._written_in:
             if job.attempt and len(job.results) not in self._started_at:
                 self._started_at[len(job.results)] = time.monotonic()
-                self._gather_slow_costs()
+                self._gather_slow_ranks()
                 self._watch = self._view = None
             self._written_in = states
             self._write()  # at once, since SIGKILL may follow a signal at any moment
@@ -120,7 +121,7 @@ class Recorder:
         lost = sum(ends[number + 1] - failed for number, failed in self._failed_at.items() if number + 1 in ends)
         starting = self._started_at.get(0, now) - self._began
         spent = 0, starting, now - self._began - starting - lost, lost
-        self._gather_slow_costs()
+        self._gather_slow_ranks()
         record = self._facts._replace(
             state=state,
             updated=round(time.time(), 3),
@@ -129,8 +130,9 @@ class Recorder:
             seconds_spent=SecondsSpent(*(round(float(seconds), 3) for seconds in spent)),
             status=outcome.status if outcome else None,
             cause=cause,
-            slow=tuple(sorted(self._slow_costs)),
-            slow_cost={str(rank): round(cost, 3) for rank, cost in sorted(self._slow_costs.items())},
+            slow=tuple(sorted(self._slow)),
+            slow_cost={str(rank): round(slowness.cost, 3) for rank, slowness in sorted(self._slow.items())},
+            slow_cost_is_upper_bound=any(slowness.is_upper_bound for slowness in self._slow.values()),
         ).with_attempts(attempts, view.collectives if view else {})
         if not view or state != "running":
             return record
@@ -168,9 +170,9 @@ class Recorder:
             return (*past, _attempt_record(now, is_over=False))
         return tuple(past)
 
-    def _gather_slow_costs(self) -> None:
+    def _gather_slow_ranks(self) -> None:
         if self._watch:
-            self._slow_costs |= self._watch.stragglers.named
+            self._slow |= self._watch.stragglers.named
 
     def _write(self) -> None:
         if self._summary_timer:

@@ -29,7 +29,7 @@ def slowness(profile, *utilisations):
 def test_a_late_rank_costs_what_its_gpu_idles():
     found = slowness(SLEEPS, 0.98, 0.7)
     assert found.cost == pytest.approx(0.28)
-    assert "load_batch" in found.detail
+    assert "load_batch" in found.detail and not found.is_upper_bound
 
 
 @pytest.mark.parametrize("profile", [SLEEPS, LOGS])
@@ -47,6 +47,7 @@ def test_short_calls_mean_a_slow_gpu_only_if_the_cpu_keeps_pace():
 def test_without_utilisation_only_time_that_is_surely_the_cpus_counts():
     assert slowness(LOGS) is None
     assert slowness(SLEEPS).cost == pytest.approx(0.3)
+    assert slowness(SLEEPS).is_upper_bound
     assert slowness(LOGS._replace(gil_share=0.35)).cost == pytest.approx(0.3)
 
 
@@ -100,3 +101,4 @@ def test_a_pipeline_of_unknown_layout_gets_a_caveat_in_place_of_a_line(layout, i
 
     text = asyncio.run(announcement())
     assert ("--parallel" in text, "load_batch" in text) == (is_in_doubt, not is_in_doubt)
+    assert f"costs {'up to' if is_in_pipeline else 'about'} 20%" in text

@@ -24,6 +24,7 @@ from autolaunch.launch.coordinator import events
 from autolaunch.launch.coordinator.events import Cue
 from autolaunch.launch.coordinator.job import JobLogic, NodeRules
 from autolaunch.launch.diagnosis.progress import ProgressView
+from autolaunch.launch.diagnosis.stragglers import Slowness
 from autolaunch.launch.outcome import Cause, Outcome
 from autolaunch.launch.protocol.messages import Exited, Finished
 from autolaunch.launch.settings import Settings
@@ -137,7 +138,7 @@ def test_progress_belongs_to_one_attempt_and_slow_ranks_to_the_job(new_job, loop
     job = new_job(max_restarts=1)
     job.after(*START)
     job.recorder.on_workers_started(watch := watch_of(is_hung=True, hung=[1]))
-    watch.stragglers.named[0] = 0.25
+    watch.stragglers.named[0] = Slowness(0.25, is_upper_bound=True)
     seen = loop.run_until_complete(job.recorder.current(True))
     assert (seen.state, seen.hung, seen.slow, summary_document(seen)["slow"]) == ("hung", (1,), (), [0])
     assert {
@@ -149,6 +150,7 @@ def test_progress_belongs_to_one_attempt_and_slow_ranks_to_the_job(new_job, loop
     assert (seen.state, seen.hung, seen.ranks[1].collectives) == ("restarting", (1,), 69)
     seen = job.after(*PUT_AWAY, events.Judged(""), *START)
     assert (seen.state, seen.hung, seen.ranks[1].collectives, seen.slow_cost) == ("running", (), None, {"0": 0.25})
+    assert read_summary_document(summary_document(seen)).slow_cost_is_upper_bound
 
 
 def test_an_amended_record_is_written_and_read_back_whole(new_job):
