@@ -95,6 +95,9 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and item.get_closest_marker("quick"):
         report.outcome, report.longrepr = "failed", "A quick test may not skip. Give it a marker for what it needs."
+    if report.failed and report.when == "call" and (driver := item.funcargs.get("launcher")):
+        # The cause is often in another launcher than the one that the test was waiting for.
+        report.sections += [(f"Started process {running.pid}", running.account()) for running in driver.started]
     return report
 
 

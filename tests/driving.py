@@ -95,6 +95,13 @@ class Running:
             pass
         return self.process.wait(PATIENCE)
 
+    def account(self):
+        """Its exit status and the end of its output, with what no test has read yet."""
+        if self.process.stdout and not self.process.stdout.closed:
+            with contextlib.suppress(AssertionError):
+                self._read(0)
+        return f"{self.process.args}\nexit status: {self.process.poll()}\n{self.raw[-4000:].decode(errors='replace')}"
+
 
 class Launcher(contextlib.AbstractContextManager):
     def __init__(self, directory):
@@ -104,7 +111,7 @@ class Launcher(contextlib.AbstractContextManager):
             self.env[name] = str(self.directory / name.lower())
             os.makedirs(self.env[name], exist_ok=True)
         self.env["CUDA_VISIBLE_DEVICES"] = ""
-        self._started = []
+        self.started = []
 
     def script(self, text, name="train.py"):
         (self.directory / name).write_text(textwrap.dedent(text))
@@ -140,11 +147,11 @@ class Launcher(contextlib.AbstractContextManager):
         )
         if theirs:
             os.close(theirs)
-        self._started.append(process)
-        return Running(process, ours)
+        self.started.append(running := Running(process, ours))
+        return running
 
     def __exit__(self, *exception):
-        for process in self._started:
+        for process in (running.process for running in self.started):
             if process.poll() is None:
                 process.kill()
             with contextlib.suppress(OSError), process:
