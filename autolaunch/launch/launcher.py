@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, cast
 
 from autolaunch import console, home
+from autolaunch.errors import AutolaunchError
 from autolaunch.launch import processes, signals
 from autolaunch.launch.agent.agent import fork_agent
 from autolaunch.launch.coordinator.coordinator import Coordinator
 from autolaunch.launch.coordinator.membership import Membership
-from autolaunch.launch.directories import RunDirectories
+from autolaunch.launch.directories import RunDirectories, log_directory
+from autolaunch.launch.outcome import JobFailed, Outcome, outcome_of
 from autolaunch.launch.output.writer import Writer
 from autolaunch.launch.protocol.connection import ControlConnection
 from autolaunch.launch.settings import Settings
 from autolaunch.launch.start.method import StartMethod
+from autolaunch.launch.summary import record_own_ending
 
 if TYPE_CHECKING:
     from autolaunch.launch.start.remote import RemoteStart
@@ -45,7 +50,7 @@ class Launcher:
         self.settings = settings._replace(run_id=method.flags.rdzv_id or method.job or os.urandom(8).hex())
         self._method, self._invitation = method, method.invitation()
         home.preload_nccl_files()
-        self._listener = method.listen()
+        self._listener = self._listen()
         self.is_coordinator = self._listener is not None or not method.launcher_per_node
         self._agents: dict[int, tuple[str, socket.socket]] = {}
         if self.is_coordinator:
@@ -61,6 +66,17 @@ class Launcher:
 
         (identity,) = self._method.own_agents(self._invitation)
         return run_guarded_agent(self.settings, identity._replace(own_status=True, own_log=not identity.relays_output))
+
+    def _listen(self) -> socket.socket | None:
+        """Open the coordinator's socket if that falls to this launcher. No coordinator can record a failure here."""
+        began, method = time.time(), self._method
+        try:
+            return method.listen()
+        except AutolaunchError as error:
+            console.error(str(error))
+            make_directory = functools.partial(log_directory, method.own_name, self.settings, strict=False)
+            record_own_ending(make_directory, self.settings, began, outcome_of(error))
+            raise JobFailed(Outcome(error.status)) from None
 
     def _fork_agents(self) -> None:
         method = self._method

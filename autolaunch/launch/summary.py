@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from autolaunch import console, home
 from autolaunch.errors import AutolaunchError, InputError
@@ -74,15 +75,19 @@ def cause_record(outcome: Outcome | None) -> CauseRecord | None:
     return CauseRecord(cause.kind, cause.text, cause.node or None, rank, gpu, ranks, cause.hints or None)
 
 
-def write_own_summary(directory: str, settings: Settings, began: float, outcome: Outcome) -> None:
-    """Write the summary of a launcher that never found its coordinator, or lost it."""
+def record_own_ending(make_directory: Callable[[], str], settings: Settings, began: float, outcome: Outcome) -> None:
+    """Write the error file and the summary of a launcher that never found its coordinator, or lost it."""
+    if not settings.keeps_summary:
+        return
+    write_error_file(outcome)
     job = first_record(settings, began)._replace(
         state="failed" if outcome.status else "finished",
         seconds=round(time.monotonic() - _as_monotonic(began), 3),
         status=outcome.status,
         cause=cause_record(outcome),
     )
-    SummaryFile(directory).end(job)
+    with contextlib.suppress(AutolaunchError):
+        SummaryFile(make_directory()).end(job)
 
 
 def write_error_file(outcome: Outcome) -> None:

@@ -7,7 +7,7 @@ from autolaunch.formats.mapping import Worker
 from autolaunch.launch.diagnosis.stacks import describe_stacks
 from autolaunch.launch.outcome import Outcome
 from autolaunch.launch.settings import Settings
-from autolaunch.launch.summary import write_own_summary
+from autolaunch.launch.summary import record_own_ending
 from autolaunch.workload.trace.cache import TraceCache
 from tests.driving import AUTOLAUNCH
 
@@ -35,7 +35,7 @@ def test_a_duration_does_not_follow_the_wall_clock(tmp_path, monkeypatch):
     began, now = time.time(), time.monotonic()
     monkeypatch.setattr(time, "time", lambda: began - 3600)
     monkeypatch.setattr(time, "monotonic", lambda: now + 500)
-    write_own_summary(str(tmp_path), Settings(), began, Outcome(0))
+    record_own_ending(lambda: str(tmp_path), Settings(keeps_summary=True), began, Outcome(0))
     assert round(json.loads((tmp_path / "summary.json").read_text())["seconds"], -2) == 500
 
 

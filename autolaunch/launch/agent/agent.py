@@ -28,7 +28,7 @@ from autolaunch.launch.processes import ErrorRecord
 from autolaunch.launch.protocol import handshake, messages
 from autolaunch.launch.protocol.connection import Closed, ControlConnection, Reply
 from autolaunch.launch.settings import ABANDONED_SECONDS, STDERR, Settings
-from autolaunch.launch.summary import write_error_file, write_own_summary
+from autolaunch.launch.summary import record_own_ending, write_error_file
 
 if TYPE_CHECKING:
     from autolaunch.launch.agent.standby_pool import StandbyPool
@@ -101,10 +101,8 @@ class Agent:
         if self._stop_signal:
             name = signal.Signals(self._stop_signal).name
             outcome = Outcome(128 + self._stop_signal, f"stopped by {name}", Cause("signal", name))
-        if self._identity.own_status and self._settings.keeps_summary:
-            write_error_file(outcome)
-            with contextlib.suppress(AutolaunchError):
-                write_own_summary(self._log_directory(), self._settings, self._began, outcome)
+        if self._identity.own_status:
+            record_own_ending(self._log_directory, self._settings, self._began, outcome)
         return outcome.status
 
     async def _serve(self, control: socket.socket | None) -> int:

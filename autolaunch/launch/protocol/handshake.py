@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import socket
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -210,32 +211,43 @@ async def introduce(connection: ControlConnection, invitation: Invitation, appli
 
 async def join(invitation: Invitation, applicant: Applicant) -> tuple[ControlConnection, Welcome]:
     """Try the coordinator's addresses until one lets us in."""
-    joined = await _search(invitation, lambda connection: introduce(connection, invitation, applicant), may_host=False)
+    joined = await _search(invitation, lambda connection: introduce(connection, invitation, applicant))
     assert joined
     return joined
 
 
-async def is_host(invitation: Invitation) -> bool:
-    """Return whether this machine is the coordinator's.
+async def listen_or_find_coordinator(invitation: Invitation, is_host: bool) -> socket.socket | None:
+    """Return the coordinator's socket if this launcher gets the port, or None if another launcher is to coordinate.
 
-    This waits until the coordinator's name leads either to this machine, or to this job's coordinator on another.
+    It may have the port if the coordinator's name leads to this machine, or with `is_host`. It then tries until the
+    job's coordinator answers, since whatever holds the port may be something else, and let go of it.
     """
-    if not network.is_name(host := invitation.hosts[0]):
-        return network.is_this_machine(host, [host])
-    found = await _search(invitation, lambda line: _exchange_proofs(line, invitation, Applicant("")), may_host=True)
-    if found:
+    listener = None
+
+    def take_port(host: str, addresses: list[str]) -> bool:
+        nonlocal listener
+        if is_host or network.is_this_machine(host, addresses):
+            listener = network.listen("", invitation.ports)
+        return listener is not None
+
+    host = invitation.hosts[0]
+    if not (is_host or network.is_name(host) or network.is_this_machine(host, [host])):
+        return None
+    if found := await _search(invitation, lambda line: _exchange_proofs(line, invitation, Applicant("")), take_port):
         found[0].close()
         await found[0].gone
-    return not found
+    return listener
 
 
 async def _search(
-    invitation: Invitation, greet: Callable[[ControlConnection], Awaitable[M]], may_host: bool
+    invitation: Invitation,
+    greet: Callable[[ControlConnection], Awaitable[M]],
+    take_port: Callable[[str, list[str]], bool] | None = None,
 ) -> tuple[ControlConnection, M] | None:
     """Try the coordinator's addresses until `greet` succeeds, and return the connection and the result of `greet`.
 
-    With `may_host`, returns None if the coordinator's name leads to this machine. Names are resolved afresh in each
-    turn, because they may appear late or be stale.
+    Returns None as soon as `take_port` succeeds, which is given the coordinator's name and addresses. Names are
+    resolved afresh in each turn, because they may appear late or be stale.
     """
     loop = asyncio.get_running_loop()
     began = told = loop.time()
@@ -246,7 +258,7 @@ async def _search(
         patience = min(2 + 2 * turn, 10)
         for host in invitation.hosts:
             addresses = await network.look_up(host, 3 * patience)
-            if may_host and network.is_this_machine(host, addresses):
+            if take_port and take_port(host, addresses):
                 return None
             if not addresses:
                 problems.append(Closed(network.UNRESOLVED))

@@ -16,7 +16,8 @@ from autolaunch.hardware.cluster import Cluster
 from autolaunch.launch import network
 from autolaunch.launch.agent.identity import AgentIdentity
 from autolaunch.launch.network import QUIET_PORTS
-from autolaunch.launch.protocol.handshake import Invitation, is_host
+from autolaunch.launch.outcome import Cause, JobFailed, Outcome
+from autolaunch.launch.protocol.handshake import Invitation, listen_or_find_coordinator
 from autolaunch.launch.settings import Settings
 from autolaunch.launch.start.flags import C10D_PORT, STATIC_PORT, NodeFlags, split_endpoint
 from autolaunch.launch.start.method import RankZero, StartMethod
@@ -82,12 +83,10 @@ class Rendezvous(LauncherPerNode):
     def listen(self) -> socket.socket | None:
         if self.node_rank is not None:
             return super().listen()
-        # c10d: the first launcher on the endpoint's machine coordinates.
-        hosts = self._wait_for_host() if self.flags.is_host is None else self.flags.is_host
-        return network.listen("", self.ports) if hosts else None
+        return None if self.flags.is_host is False else self._elect()
 
-    def _wait_for_host(self) -> bool:
-        """Wait until the endpoint's host is known, and return whether it is this machine."""
+    def _elect(self) -> socket.socket | None:
+        """Return the coordinator's socket if this is the first launcher on the endpoint's machine, as c10d has it."""
 
         def stop(number: signal.Signals) -> None:
             stopped.append(number)
@@ -95,7 +94,7 @@ class Rendezvous(LauncherPerNode):
 
         stopped: list[signal.Signals] = []
         with contextlib.closing(asyncio.new_event_loop()) as loop:
-            deciding = loop.create_task(is_host(self.invitation()))
+            deciding = loop.create_task(listen_or_find_coordinator(self.invitation(), bool(self.flags.is_host)))
             for number in signal.SIGINT, signal.SIGTERM:  # a container's first process would otherwise ignore them
                 loop.add_signal_handler(number, stop, number)
             while not (deciding.done() or stopped):
@@ -103,9 +102,8 @@ class Rendezvous(LauncherPerNode):
             while deciding.cancel():  # before Python 3.12, wait_for can swallow a cancellation
                 loop.run_until_complete(asyncio.wait([deciding], timeout=0.05))
         if stopped:
-            error = ClusterError(f"stopped by {stopped[0].name} while waiting for {self.host}")
-            error.status = 128 + stopped[0]
-            raise error
+            text = f"stopped by {stopped[0].name} while waiting for {self.host}"
+            raise JobFailed(Outcome(128 + stopped[0], text, Cause("signal", stopped[0].name)))
         return deciding.result()
 
     def own_agents(self, invitation: Invitation) -> list[AgentIdentity]:

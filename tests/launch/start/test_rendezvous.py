@@ -87,6 +87,43 @@ def test_c10d_elects_a_coordinator_and_makes_its_own_secret(node, launcher):
     assert (secret.name, secret.stat().st_mode & 0o777) == ("generated-secret", 0o600)
 
 
+@pytest.mark.parametrize("conf", ["", ",is_host=1"])
+def test_c10d_elects_a_coordinator_though_the_port_was_taken_at_first(node, port, conf):
+    with socket.create_server(("127.0.0.1", port)) as holder:
+        holder.settimeout(PATIENCE)
+        jobs = [node(None, "--rdzv-conf", f"join_timeout=60{conf}") for _ in range(2)]
+        visits = [holder.accept()[0] for _ in jobs]  # each has failed to listen, and looks for the coordinator
+    for visit in visits:
+        visit.close()
+    assert sorted(ranks_of(job) for job in jobs) == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("rank", "status", "kind", "words"),
+    [(None, 125, "launcher", "another job id"), (0, 125, "launcher", "is in use"), (None, 143, "signal", "SIGTERM")],
+)
+def test_a_launcher_that_ends_without_the_port_leaves_its_records(node, launcher, port, rank, status, kind, words):
+    def start():
+        return node(rank, "--log-dir", "logs", env={"TORCHELASTIC_ERROR_FILE": "error.json"})
+
+    if kind == "signal":
+        with socket.create_server(("127.0.0.1", port)) as holder:
+            holder.settimeout(PATIENCE)
+            job = start()
+            with holder.accept()[0]:
+                os.kill(job.pid, signal.SIGTERM)
+                job.finish()
+    else:
+        node(None, "--rdzv-id", "another")
+        connect(port).close()
+        job = start()
+    assert job.finish() == status
+    assert job.output.count(words) == 1
+    (summary,) = (json.loads(path.read_text()) for path in launcher.directory.glob("logs/*/summary.json"))
+    assert (summary["status"], summary["cause"]["kind"]) == (status, kind)
+    assert words in json.loads((launcher.directory / "error.json").read_text())["message"]["message"]
+
+
 def test_a_node_rank_that_c10d_ignores_gets_a_note(node):
     jobs = [node(None, "--node-rank", 1), node(None)]
     assert sorted(ranks_of(job) for job in jobs) == [[0], [1]]
