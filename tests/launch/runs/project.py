@@ -25,6 +25,10 @@ with open(f"starts-{rank}", "a+") as starts:
     starts.seek(0)
     turn = len(starts.readlines())
     starts.write(f"{os.getpid()}\\n")
+# A rank that acted at once could get a slower one stopped before it has counted this turn.
+for peer in range(int(env["WORLD_SIZE"])):
+    while not os.path.exists(f"starts-{peer}") or len(open(f"starts-{peer}").readlines()) <= turn:
+        time.sleep(0.1)
 act = sys.argv[1].split(",")[turn]
 print(f"UP turn {turn} rank {rank} job {job} run {env['AUTOLAUNCH_RUN_ID']} on {os.uname().nodename}", sys.argv[2:])
 if act == "deaf":
