@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class Outcome(NamedTuple):
     status: int
     text: str = ""
     cause: Cause | None = None
+
+    @staticmethod
+    def of_signal(number: int, circumstance: str = "") -> Outcome:
+        """Return the outcome of being stopped by a signal. `circumstance` ends its text, as in "on node3"."""
+        name = signal.Signals(number).name
+        return Outcome(128 + number, f"stopped by {name} {circumstance}".rstrip(), Cause("signal", name))
 
     @property
     def is_signal(self) -> bool:

@@ -22,7 +22,7 @@ from autolaunch.launch.agent.identity import AgentIdentity
 from autolaunch.launch.agent.node_probe import examine_node, gpu_vendors, read_loads, read_symptoms
 from autolaunch.launch.agent.worker_group import WorkerGroup, start_error
 from autolaunch.launch.directories import log_directory
-from autolaunch.launch.outcome import Cause, Outcome, outcome_of
+from autolaunch.launch.outcome import Outcome, outcome_of
 from autolaunch.launch.output.node_output import NodeOutput
 from autolaunch.launch.processes import ErrorRecord
 from autolaunch.launch.protocol import handshake, messages
@@ -99,8 +99,7 @@ class Agent:
     def _end_alone(self, outcome: Outcome) -> int:
         """Return the exit status when no coordinator has said how the job ended, and write the summary in its place."""
         if self._stop_signal:
-            name = signal.Signals(self._stop_signal).name
-            outcome = Outcome(128 + self._stop_signal, f"stopped by {name}", Cause("signal", name))
+            outcome = Outcome.of_signal(self._stop_signal)
         if self._identity.own_status:
             record_own_ending(self._log_directory, self._settings, self._began, outcome)
         return outcome.status

@@ -239,7 +239,7 @@ class JobLogic:
         has_finished = latest and not latest.outcome.status and (not attempt or attempt.state is AttemptState.ENDED)
         if self.is_told_to_stop or has_finished:
             return
-        self._signal = Outcome(128 + number, f"stopped by {name} before the time limit", Cause("signal", name))
+        self._signal = Outcome.of_signal(number, "before the time limit")
         self.is_told_to_stop = self.got_save_signal = True
         if not attempt:
             yield Order.INTERRUPT
@@ -250,8 +250,8 @@ class JobLogic:
 
     def _on_stop_signal(self, number: int, node: str | None, is_new: bool, now: float) -> Actions:
         name, attempt = signal.Signals(number).name, self.attempt
-        everywhere = Outcome(128 + number, f"stopped by {name}", Cause("signal", name))
-        outcome = everywhere._replace(text=f"{everywhere.text} on {node}") if node else everywhere
+        everywhere = Outcome.of_signal(number)
+        outcome = Outcome.of_signal(number, f"on {node}") if node else everywhere
         if node and self._may_leave(node):
             yield Warn(f"the {'spare ' * self._has_job_workers()}node {node} got {name}, and has left")
             yield Dismiss(node, outcome)

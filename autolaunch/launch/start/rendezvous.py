@@ -16,7 +16,7 @@ from autolaunch.hardware.cluster import Cluster
 from autolaunch.launch import network
 from autolaunch.launch.agent.identity import AgentIdentity
 from autolaunch.launch.network import QUIET_PORTS
-from autolaunch.launch.outcome import Cause, JobFailed, Outcome
+from autolaunch.launch.outcome import JobFailed, Outcome
 from autolaunch.launch.protocol.handshake import Invitation, listen_or_find_coordinator
 from autolaunch.launch.settings import Settings
 from autolaunch.launch.start.flags import C10D_PORT, STATIC_PORT, NodeFlags, split_endpoint
@@ -102,8 +102,7 @@ class Rendezvous(LauncherPerNode):
             while deciding.cancel():  # before Python 3.12, wait_for can swallow a cancellation
                 loop.run_until_complete(asyncio.wait([deciding], timeout=0.05))
         if stopped:
-            text = f"stopped by {stopped[0].name} while waiting for {self.host}"
-            raise JobFailed(Outcome(128 + stopped[0], text, Cause("signal", stopped[0].name)))
+            raise JobFailed(Outcome.of_signal(stopped[0], f"while waiting for {self.host}"))
         return deciding.result()
 
     def own_agents(self, invitation: Invitation) -> list[AgentIdentity]:
