@@ -53,7 +53,7 @@ more = {
     "modules": sorted(name for name in sys.modules if "autolaunch" in name or "sitecustomize" in name),
     "variables": sorted(name for name in os.environ if "AUTOLAUNCH" not in name and name != "WORLD_TOPOLOGY_FILE"),
     "descriptors": descriptors,
-    "thread names": sorted({open(f"/proc/self/task/{t}/comm").read() for t in os.listdir("/proc/self/task")}),
+    "threads": len(os.listdir("/proc/self/task")),  # not their names, which they set only when they first run
 }
 print(json.dumps([seen, more]))
 dist.destroy_process_group()
