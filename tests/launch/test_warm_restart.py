@@ -26,6 +26,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     print("WAITS", os.getpid(), ".")
     time.sleep(600)
 """
+# It reports in a file, since a line on stdout could arrive in the middle of the traceback on stderr.
 OBSERVER = """
 import importlib.util, logging, os, random, sys, warnings
 sys.path.append("/nowhere")
@@ -38,12 +39,12 @@ has_part = hasattr(torch, "_dynamo")
 os.environ["OF_THE_SCRIPT"] = os.environ["TORCHELASTIC_RESTART_COUNT"]
 import torch._dynamo
 {wait}
-print("PRELOADED", torch._dynamo.IS_STANDBY)
-import faulthandler, json, re, resource, signal, subprocess, threading
+import faulthandler, json, pathlib, re, resource, signal, subprocess, threading
 def proc(name):
     return open(f"/proc/self/{name}").read()
 main = sys.modules["__main__"]
-print("SEEN", json.dumps({
+pathlib.Path("seen.json").write_text(json.dumps({
+    "preloaded": torch._dynamo.IS_STANDBY,
     "before": before, "has_part": has_part, "library": torch.SAW, "own": own.VALUE, "random": random.random(),
     "loaders": [type(loader).__name__ for loader in (torch.__loader__, torch.__spec__.loader)],
     "logger": logging.getLogger("torch").getEffectiveLevel(),
@@ -122,11 +123,14 @@ def test_a_warm_attempt_sees_what_a_cold_one_does(launcher, site, how, terminal)
         job.process.stdin.flush()
         kill_worker(job, "WAITS")
         assert job.finish() == 1
-        assert ("rank 0 starts warm" in job.output) == ("PRELOADED True" in job.output) == is_warm
+        report = launcher.directory / "seen.json"
+        facts = json.loads(
+            re.sub(r"(autolaunch_)\w{8}|(PORT\W+|STORE\W+\S+ |AGENT\W+)\d+", r"\1\2", report.read_text())
+        )
+        report.unlink()
+        assert ("rank 0 starts warm" in job.output) == facts.pop("preloaded") == is_warm
         assert not re.findall("starts? .*cold.*", job.output)
-        text = re.sub(r"(autolaunch_)\w{8}|(PORT\W+|STORE\W+\S+ |AGENT\W+)\d+", r"\1\2", job.output)
-        facts = json.loads(re.search(r"SEEN (.*)", text)[1])
-        facts["traceback"] = re.search(r"(?s)Traceback.*?No module named 'missing'", text)[0]
+        facts["traceback"] = re.search(r"(?s)Traceback.*?No module named 'missing'", job.output)[0]
         seen[option] = facts
     assert seen["--warm-restart"] == seen["--no-map"]
     assert (facts["own"], facts["stdin"], facts["before"][1:]) == ("edited", "typed", [False, False])

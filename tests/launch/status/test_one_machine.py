@@ -183,7 +183,7 @@ def test_a_bad_home_stops_neither_the_job_nor_its_status(launcher, asked, monkey
     job.process.stdin.write(b"\n")
     job.process.stdin.close()
     assert (job.finish(), records_of(launcher)) == (0, [])
-    ready, *warnings = job.output.splitlines()
+    ready, *warnings = sorted(job.output.splitlines())  # stdout and stderr come in either order
     assert (ready, ["does not answer" in line for line in warnings]) == ("READY", [True] * (home == "stalled"))
 
 
