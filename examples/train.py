@@ -8,6 +8,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # DDP would import it later, and it would then keep the process group open
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=20)
@@ -31,4 +32,5 @@ for step in range(1, args.steps + 1):
     optimizer.step()
     if dist.get_rank() == 0 and step % 5 == 0:
         print(f"step {step}: loss {loss.item():.4f}")
+del model  # it keeps the group open too, and an open gloo group can crash while Python exits
 dist.destroy_process_group()

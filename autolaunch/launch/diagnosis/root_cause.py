@@ -205,7 +205,8 @@ def _hints(culprit: Exited, exits: Mapping[int, Exited], world_size: int, own_gp
     if culprit.status < 0 and not culprit.raised and ErrorPattern.CRASH_AT_EXIT.is_in(culprit.text):
         hints.append(
             "Its script had already ended, and it crashed while Python was exiting. That often happens if a process "
-            "group is still open, so call torch.distributed.destroy_process_group() at the end of the script."
+            "group is still open, so call torch.distributed.destroy_process_group() at the end of the script. "
+            "For that call to close the group, import torch.distributed.nn at the top, and delete a DDP model first."
         )
     if any(ErrorPattern.SAME_GPU.is_in(other.text) for other in exits.values()):
         hints.append(

@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shlex
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -177,6 +179,23 @@ def test_ddp_ends_with_the_same_weights_as_under_torchrun(launcher):
     launcher.run("--nproc-per-node", 2, script, "theirs", program=torchrun)
     for rank in range(2):
         assert (launcher.directory / f"ours{rank}").read_text() == (launcher.directory / f"theirs{rank}").read_text()
+
+
+@pytest.mark.torch
+def test_the_advice_for_a_crash_at_exit_ends_gloos_threads(launcher):
+    """The example follows that advice, and autolaunch's hooks must not keep the group open either."""
+    script = launcher.script(f"""
+        import psutil, runpy, torch.distributed as dist
+        destroy = dist.destroy_process_group
+        def count_and_destroy():
+            before = psutil.Process().num_threads()
+            destroy()
+            print("ENDED", before - psutil.Process().num_threads())
+        dist.destroy_process_group = count_and_destroy
+        runpy.run_path({str(Path(__file__).parents[3] / "examples/train.py")!r})
+    """)
+    ended = re.findall(r"ENDED (\d+)", launcher.run("--nproc-per-node", 2, script).stdout)
+    assert [int(count) >= 2 for count in ended] == [True, True]  # gloo has two threads for collectives
 
 
 @pytest.mark.slow
