@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.driving import SAMPLES, Launcher
+from tests.driving import SAMPLES, WAIT_FOR_GLOO, Launcher
 from tests.lab.cluster import Lab, why_no_lab
 from tests.lab.cuda import why_no_cuda_lab
 from tests.launch.container.images import why_no_apptainer
@@ -129,9 +129,11 @@ def _take_turns(request, tmp_path_factory):
 
 
 @pytest.fixture
-def launcher(tmp_path):
+def launcher(tmp_path, request):
     """Runs `autolaunch` in an empty directory, on a machine that shows no GPU."""
     with Launcher(tmp_path) as driver:
+        if any(map(request.node.get_closest_marker, ["torch", "frameworks"])):
+            driver.env |= WAIT_FOR_GLOO
         yield driver
 
 

@@ -20,6 +20,7 @@ from autolaunch.launch.network import is_free
 AUTOLAUNCH = [sys.executable, "-m", "autolaunch"]
 PATIENCE = 240  # seconds; only a broken test ever waits this long
 SAMPLES = Path(__file__).parents[2] / "shared/data"  # other people's files, which are not ours to distribute
+WAIT_FOR_GLOO = {"PYTHONPATH": str(Path(__file__).with_name("gloo_exit"))}  # its sitecustomize.py says why
 # Each test process has a hundred ports of its own, below those that autolaunch and the kernel choose.
 _PORTS = itertools.cycle(10000 + os.getpid() % 100 * 100 + offset for offset in range(100))
 _PIDFD_OPEN = 434  # on every architecture; conda's builds of Python lack os.pidfd_open

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import Launcher
+from tests.driving import WAIT_FOR_GLOO, Launcher
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("programs")]  # they share their reference runs
 
 PROGRAMS = Path(__file__).with_name("programs")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # Launchers limit threads only where workers share a node, and the thread count changes how sums round.
-ENV = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+ENV = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", **WAIT_FOR_GLOO}
 FOUR_NODES = "-N4 --gres=gpu:1"
 SLURMS_ORDER = ["n1", "n2", "n3", "n4"]
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import Launcher, free_ports
+from tests.driving import WAIT_FOR_GLOO, Launcher, free_ports
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("tools")]  # they share their reference runs
 
 PROGRAMS = Path(__file__).with_name("programs")
 ENV = {
+    **WAIT_FOR_GLOO,
     "OMP_NUM_THREADS": "1",  # the thread count changes how sums round
     "HF_HUB_OFFLINE": "1",
     "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/bin",

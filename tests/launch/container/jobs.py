@@ -37,6 +37,7 @@ while True: signal.pause()
 # The first attempt fails on rank 1, and the second ends well.
 TRAINER = """
 import atexit, os, sys, torch, torch.distributed as dist
+import torch.distributed.nn  # or the optimizer imports it, and it keeps the group open
 dist.init_process_group("gloo")
 atexit.register(dist.destroy_process_group)  # also after the exception, or gloo can crash while Python exits
 weights = torch.zeros(1, requires_grad=True)
